@@ -1,0 +1,93 @@
+"""Find the layers that produce class logits, by rules that hold across model libraries."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+from .layers import StochasticBottleneck
+
+CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+_HEAD_NAME = re.compile(r"head|classif|logit|score|aux", re.IGNORECASE)
+
+
+def find_heads(model: nn.Module) -> list[str]:
+    """The names of all the class-output layers, or none if the model is headless."""
+    if hasattr(model, "pretrained_cfg") and hasattr(model, "get_classifier"):
+        return _timm_heads(model)
+    if _is_affine(model):
+        return [""]
+    if getattr(model, "base_model", None) is model:  # transformers' bare backbones
+        wrapped = "timm_model" in model._modules and hasattr(model, "num_labels")
+        if not wrapped and not type(model).__name__.endswith("Classification"):
+            return []
+    children = _children(model)
+    named = [name for name in children if _HEAD_NAME.search(name)]
+    heads = [head for name in named for head in _within(name, children[name], several=True)]
+    # A trailing layer such as `fc` is the main head, unless a child that is not auxiliary says that it is.
+    if not any("aux" not in head.lower() for head in heads):
+        last = _last(children)
+        main = [] if last is None else _within(last, children[last], several=False)
+        if not main:
+            return []
+        heads += [head for head in main if head not in heads]
+    return _without_feeders(model, heads)
+
+
+def affine_widths(module: Any) -> tuple[int, int]:
+    if isinstance(module, CONVOLUTIONS):
+        return module.in_channels, module.out_channels
+    return module.in_features, module.out_features
+
+
+def own_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """`named_modules` without the bottlenecks and what came with them."""
+    layers = [name for name, module in model.named_modules() if isinstance(module, StochasticBottleneck)]
+    parts = tuple(prefix for name in layers for prefix in (f"{name}.", f"{name}_map."))
+    return {name: module for name, module in model.named_modules() if not f"{name}.".startswith(parts)}
+
+
+def _children(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: child for name, child in model.named_children() if not isinstance(child, StochasticBottleneck)}
+
+
+def _is_affine(module: nn.Module) -> bool:
+    """A linear layer, a 1×1 convolution, or a PEFT wrapper that stands in for one."""
+    if isinstance(module, CONVOLUTIONS):
+        return set(module.kernel_size) == {1}
+    wraps = any(hasattr(module, name) for name in ("base_layer", "original_module"))
+    return isinstance(module, nn.Linear) or (wraps and hasattr(module, "in_features"))
+
+
+def _last(children: dict[str, nn.Module]) -> str | None:
+    """The last child that has weights, unless an emptied head follows it."""
+    for name, child in reversed(children.items()):
+        if next(child.parameters(), None) is not None:
+            return name
+        if isinstance(child, nn.Identity) and (name == "fc" or _HEAD_NAME.search(name)):
+            break
+    return None
+
+
+def _within(name: str, module: nn.Module, several: bool) -> list[str]:
+    if several and isinstance(module, (nn.ModuleList, nn.ModuleDict)):
+        return [head for key, child in module.named_children() for head in _within(f"{name}.{key}", child, several)]
+    return [f"{name}.{head}" if head else name for head in find_heads(module)]
+
+
+def _without_feeders(model: nn.Module, heads: list[str]) -> list[str]:
+    """Drop layers such as `pre_classifier`, whose output is the input of a later head."""
+    widths = [affine_widths(model.get_submodule(head)) for head in heads]
+    return [head for at, head in enumerate(heads) if all(widths[at][1] != later for later, _ in widths[at + 1 :])]
+
+
+def _timm_heads(model: Any) -> list[str]:
+    modules = own_modules(model)
+    listed = model.pretrained_cfg.get("classifier") or ()
+    names = [name for name in ([listed] if isinstance(listed, str) else listed) if name in modules]
+    returned = model.get_classifier()
+    returned = returned if isinstance(returned, tuple) else (returned,)
+    names += [name for name, module in modules.items() if module in returned]
+    names += [name for name in _children(model) if "aux" in name.lower()]
+    heads = dict.fromkeys(head for name in names for head in _within(name, modules[name], several=True))
+    return [head for head in heads if affine_widths(modules[head])[1] == model.num_classes]

@@ -1,0 +1,58 @@
+"""Additive Gaussian noise."""
+
+import math
+
+from torch import Tensor, nn
+
+from .. import checks
+from ..codes import NormalCode
+from ..priors import Prior
+from ..runtime import widen
+from .base import BuiltInBottleneck
+from .noise import NoiseLevel, bounded_std
+
+
+class GaussianBottleneck(BuiltInBottleneck):
+    """The code u = μ(x) + σ(x) ε of a variational classifier (eq. 57).
+
+    Without `latent_features`, μ(x) = x and σ is relative to the root mean square of x, so the layer is a drop-in
+    like `nn.Dropout`. With it, μ and σ come from two linear maps, and σ lies between 0.0002 and 2.
+
+    Args:
+        in_features: The width of the input.
+        latent_features: The width of the code.
+        dim: The feature axis.
+        prior: "marginal" (running moments of the code), "learned" or "standard" (N(0, 1)).
+        initial_noise: Where σ starts in the same-width form, as a fraction of the features' root mean square.
+        bias: Whether the linear map to μ has a bias.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        latent_features: int | None = None,
+        *,
+        dim: int = -1,
+        prior: str = "marginal",
+        initial_noise: float = 0.5,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(in_features, latent_features, dim=dim)
+        checks.positive("initial_noise", initial_noise)
+        self.prior = Prior(prior, NormalCode, self.out_features)
+        self.noise: nn.Module
+        if latent_features is None:
+            self.noise = NoiseLevel(in_features, math.log(initial_noise))
+        else:
+            self.encoder = nn.Linear(in_features, latent_features, bias=bias)
+            self.noise = nn.Linear(in_features, latent_features)
+
+    def _encode(self, features: Tensor) -> NormalCode:
+        if self.latent_features is not None:
+            return NormalCode(widen(self.encoder(features)), bounded_std(widen(self.noise(features)), 2.0))
+        features = widen(features)
+        level, size = self.noise(features)
+        return NormalCode(features, (level + size.log()).exp_())
+
+    def _centre(self, x: Tensor) -> Tensor:
+        return self.features(x) if self.latent_features is None else self.encoder(self.features(x))

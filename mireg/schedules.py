@@ -1,0 +1,147 @@
+"""Rules that set β. Their state is tensors, so it is saved with the criterion and never recompiles a step."""
+
+import math
+import warnings
+
+import torch
+from torch import Tensor
+
+from . import checks
+from .runtime import Statistics, average_over_ranks
+
+
+class Schedule(Statistics):
+    """A constant β, and the base of the rules that change it."""
+
+    beta: Tensor
+
+    def __init__(self, beta: float) -> None:
+        super().__init__()
+        checks.non_negative("beta", beta)
+        self.register_buffer("beta", torch.tensor(float(beta)))
+
+    def observe(self, rate: Tensor, loss: Tensor | None) -> None:
+        """Take note of a training batch's mean rate and mean task loss."""
+
+    def step(self, validation_loss: float | Tensor | None) -> None:
+        """Update β."""
+
+
+class _Stepped(Schedule):
+    """A rule that needs `criterion.step()`, and says so if that never comes."""
+
+    steps: Tensor
+    totals: Tensor
+    _patience = 200
+    _remedy = "Call `criterion.step()` after each optimizer step."
+
+    def __init__(self, beta: float) -> None:
+        super().__init__(beta)
+        self.register_buffer("steps", torch.zeros(()))
+        self.register_buffer("totals", torch.zeros(3))  # Batches, rate and loss since the last step.
+        self._batches, self._stepped = 0, False
+
+    def observe(self, rate: Tensor, loss: Tensor | None) -> None:
+        seen = torch.stack([torch.ones_like(rate), rate, torch.zeros_like(rate) if loss is None else loss])
+        self.totals.add_(torch.where(seen.sum().isfinite(), seen, 0))
+        if not torch.compiler.is_compiling():
+            self._batches += 1
+            if self._batches == self._patience and not self._stepped:
+                self._complain()
+
+    def _advance(self) -> tuple[Tensor, Tensor]:
+        """The mean rate and loss over all ranks since the last step: NaN if there was no batch."""
+        batches, rate, loss = average_over_ranks(self.totals.clone())
+        self.totals.zero_()
+        self.steps.add_(1)
+        self._stepped = True
+        return rate / batches, loss / batches
+
+    def _complain(self) -> None:
+        warnings.warn(f"{type(self).__name__} was never stepped, so β has not moved. {self._remedy}", stacklevel=2)
+
+    def __del__(self) -> None:
+        # Catches compiled runs, and runs that end before the patience does.
+        unused = vars(self).get("_stepped", True) or self._batches >= self._patience or self.steps.is_meta
+        if not unused and self.steps == 0 and self.totals[0] >= 20:
+            self._complain()
+
+
+class Warmup(_Stepped):
+    """Raise β linearly from 0, then hold it. Call `criterion.step()` after each optimizer step.
+
+    Args:
+        beta: The final value.
+        steps: The number of steps that it takes to get there.
+    """
+
+    def __init__(self, beta: float, steps: int) -> None:
+        checks.non_negative("beta", beta)
+        checks.count("steps", steps)
+        super().__init__(0.0)
+        self.final, self.length = beta, steps
+
+    def step(self, validation_loss: float | Tensor | None) -> None:
+        rate, _ = self._advance()
+        if validation_loss is not None:  # A loop that steps after batches and after validations counts only once.
+            self.steps.sub_(rate.isnan().float())
+        self.beta.copy_(self.final * (self.steps / self.length).clamp_max(1))
+
+
+class TargetRate(_Stepped):
+    """Steer β so that the training rate holds a budget. Call `criterion.step()` after each optimizer step.
+
+    Args:
+        nats: The budget for each example.
+        beta: Where β starts.
+        max_beta: The most that it may reach.
+    """
+
+    integral: Tensor
+    P, I = 1.0, 0.03
+
+    def __init__(self, nats: float, *, beta: float = 1e-3, max_beta: float = 1.0) -> None:
+        for name, value in {"nats": nats, "beta": beta, "max_beta": max_beta}.items():
+            checks.positive(name, value)
+        super().__init__(beta)
+        self.nats, self.limits = nats, (math.log(1e-7), math.log(max_beta))
+        self.register_buffer("integral", torch.tensor(math.log(beta)))
+
+    def step(self, validation_loss: float | Tensor | None) -> None:
+        rate, _ = self._advance()
+        # A PI controller in logarithms. The rate lags β by many steps, so the integral alone would oscillate.
+        error = (rate.clamp_min(0) / self.nats).log().clamp(-1, 1)
+        self.integral.add_(error.nan_to_num(), alpha=self.I).clamp_(*self.limits)
+        beta = (self.integral + self.P * error).clamp(*self.limits).exp()
+        self.beta.copy_(torch.where(error.isnan(), self.beta, beta))
+
+
+class AutoBeta(_Stepped):
+    """Steer β from the validation loss. Call `criterion.step(validation_loss)` after each validation.
+
+    Args:
+        beta: Where β starts.
+        max_beta: The most that it may reach.
+    """
+
+    _patience = 5000
+    _remedy = "Call `criterion.step(validation_loss)` after each validation."
+    K, M, C = 2.0, 0.15, 1.5
+
+    def __init__(self, *, beta: float = 1e-3, max_beta: float = 0.1) -> None:
+        checks.positive("beta", beta)
+        checks.positive("max_beta", max_beta)
+        super().__init__(beta)
+        self.max_beta = max_beta
+
+    def step(self, validation_loss: float | Tensor | None) -> None:
+        if validation_loss is None:
+            return  # So that a loop may step every kind of schedule after each batch.
+        held_out = torch.as_tensor(validation_loss).detach().to(self.beta, copy=True).reshape(())
+        held_out = average_over_ranks(held_out)
+        checks.non_negative("validation_loss", held_out.item())
+        _, training = self._advance()
+        if training.isnan():  # A validation before any training, such as a sanity check.
+            return
+        change = (self.K * ((held_out / training).log() - self.M)).nan_to_num().clamp(-self.C, self.C)
+        self.beta.mul_(change.exp()).clamp_(1e-6, self.max_beta)
