@@ -119,7 +119,11 @@ def place(model: nn.Module, site: Site, kind: str | type[StochasticBottleneck], 
     key = "bottleneck" if site.side == "before" else "bottleneck_after"
     while hasattr(host, key):
         key += "_"
-    layer = (KINDS[kind] if isinstance(kind, str) else kind)(**options)
+    layer_class = KINDS[kind] if isinstance(kind, str) else kind
+    layer = layer_class(**options)
+    # Defaults are saved too, so that a checkpoint does not depend on those of the release that opens it.
+    defaults = {name: each.default for name, each in inspect.signature(layer_class).parameters.items()}
+    plain = {name: value for name, value in defaults.items() if isinstance(value, (str, int, float))}
     parts: dict[str, nn.Module] = {key: layer}
     if layer.latent_features is not None:
         parts[f"{key}_map"] = nn.Linear(layer.out_features, layer.in_features, bias=False)
@@ -130,7 +134,7 @@ def place(model: nn.Module, site: Site, kind: str | type[StochasticBottleneck], 
     layer.at_head = site.head
     layer.attachment = {
         "kind": kind if isinstance(kind, str) else kind.__qualname__,
-        "options": options,
+        "options": json.loads(json.dumps({**plain, **options})),
         "site": vars(site),
         "path": join(site.name, hook.path),
     }

@@ -155,6 +155,13 @@ class SignedLogNormalCode(LogNormalCode):
         signs = (negative * cost[0]).addcmul(zero, cost[1]).addcmul(positive, cost[2]).sum(-1)
         return kl - signs, [filled, spread, negative, zero, positive]
 
+    @staticmethod
+    def refit(means: Tensor, table: Tensor) -> Tensor:
+        live = (1 - means[3]).clamp_min(1e-3)  # Takes out what the zeros were filled with.
+        means[0] = table[0] + (means[0] - table[0]) / live
+        means[1] = table[1] * (1 + (means[1] - 1) / live).clamp_min(1e-6)
+        return means
+
 
 class BernoulliCode(TableCode):
     """Row: the probability of 1."""

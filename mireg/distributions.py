@@ -23,6 +23,10 @@ class SignedLogNormal(Distribution):
         self.loc, self.scale, self.sign_probs = loc, scale, sign_probs
         super().__init__(loc.shape, validate_args=False)
 
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "SignedLogNormal":
+        loc, scale = self.loc.expand(batch_shape), self.scale.expand(batch_shape)
+        return SignedLogNormal(loc, scale, self.sign_probs.expand(*batch_shape, 3))
+
     @property
     def log_magnitude(self) -> Normal:
         return Normal(self.loc, self.scale, validate_args=False)

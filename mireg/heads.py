@@ -9,6 +9,8 @@ from .layers import StochasticBottleneck
 
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _HEAD_NAME = re.compile(r"head|classif|logit|score|aux", re.IGNORECASE)
+# These sound like heads, but come before one: `pre_classifier`, `conv_head`, `multihead_attention`.
+_FEEDER_NAME = re.compile(r"^(pre|conv)_|multi_?head|att(n|ention)|proj(ection)?_?head", re.IGNORECASE)
 
 
 def find_heads(model: nn.Module) -> list[str]:
@@ -22,16 +24,15 @@ def find_heads(model: nn.Module) -> list[str]:
         if not wrapped and not type(model).__name__.endswith("Classification"):
             return []
     children = _children(model)
-    named = [name for name in children if _HEAD_NAME.search(name)]
+    named = [name for name in children if _HEAD_NAME.search(name) and not _FEEDER_NAME.search(name)]
     heads = [head for name in named for head in _within(name, children[name], several=True)]
-    # A trailing layer such as `fc` is the main head, unless a child that is not auxiliary says that it is.
-    if not any("aux" not in head.lower() for head in heads):
-        last = _last(children)
-        main = [] if last is None else _within(last, children[last], several=False)
-        if not main:
-            return []
-        heads += [head for head in main if head not in heads]
-    return _without_feeders(model, heads)
+    if any("aux" not in head.lower() for head in heads):
+        return heads
+    # No child calls itself the head, so it is in the last one, or it is an `fc` that was declared first.
+    first = next(iter(children), None)
+    last = first if first == "fc" and _feeds_on_the_rest(model, children) else _last(children)
+    main = [] if last is None else _within(last, children[last], several=False)
+    return list(dict.fromkeys(heads + main)) if main else []
 
 
 def affine_widths(module: Any) -> tuple[int, int]:
@@ -75,10 +76,11 @@ def _within(name: str, module: nn.Module, several: bool) -> list[str]:
     return [f"{name}.{head}" if head else name for head in find_heads(module)]
 
 
-def _without_feeders(model: nn.Module, heads: list[str]) -> list[str]:
-    """Drop layers such as `pre_classifier`, whose output is the input of a later head."""
-    widths = [affine_widths(model.get_submodule(head)) for head in heads]
-    return [head for at, head in enumerate(heads) if all(widths[at][1] != later for later, _ in widths[at + 1 :])]
+def _feeds_on_the_rest(model: nn.Module, children: dict[str, nn.Module]) -> bool:
+    """Whether no other layer takes what `fc` gives, which would make that a hidden layer."""
+    others = [each for each in own_modules(model).values() if isinstance(each, (nn.Linear, *CONVOLUTIONS))][1:]
+    fc = children["fc"]
+    return _is_affine(fc) and all(affine_widths(each)[0] != affine_widths(fc)[1] for each in others)
 
 
 def _timm_heads(model: Any) -> list[str]:

@@ -67,7 +67,7 @@ def _search(root: Any, layers: Collection[nn.Module]) -> Segments:
     compiled = {
         call.code.anchor.grad_fn: record
         for tracker in list(Tracker.instances)
-        if (record := tracker.state.compiled) is not None
+        if (record := tracker.compiled) is not None
         for call in record.calls
     }
     found: dict[Any, Segments] = {None: ()}

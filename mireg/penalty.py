@@ -14,7 +14,7 @@ from .priors import Prior
 from .rates import Batch
 from .runtime import average_over_ranks, distributed
 from .schedules import AutoBeta, Schedule
-from .tracking import match_name, require_bottlenecks, track
+from .tracking import match_name, require_bottlenecks, track, tracker_of
 
 Beta = float | Schedule
 
@@ -77,8 +77,7 @@ class InformationPenalty(nn.Module):
         if weight is not None and not weight.is_meta:
             self.schedules.to(weight.device)
         self._watch = CollapseWatch()
-        self._layers = list(layers.values())
-        track(model)
+        self._tracker = tracker_of(track(model))
 
     @property
     def beta(self) -> float | dict[str, float]:
@@ -133,6 +132,11 @@ class InformationPenalty(nn.Module):
         for schedule in self._schedules():
             schedule.step(validation_loss)
 
+    def betas(self) -> dict[str, Tensor]:
+        """β under the names that it is logged with: "beta", or "beta/<layer>" for each layer."""
+        names = ["beta"] if self._names is None else [f"beta/{name}" for name in self._names]
+        return {name: schedule.beta for name, schedule in zip(names, self._schedules(), strict=True)}
+
     def _schedules(self) -> list[Schedule]:
         return cast(list[Schedule], list(self.schedules))
 
@@ -142,7 +146,7 @@ class InformationPenalty(nn.Module):
         return keywords[name] if name in keywords else getattr(self.criterion, name, default)
 
     def _batch(self, output: Any, mask: Tensor | None, labels: Tensor | None) -> Batch:
-        batch = Batch(output, mask, labels, self._layers)
+        batch = Batch(output, mask, labels, self._tracker.layers)
         batch.require_gradient()
         return batch
 
@@ -152,6 +156,8 @@ class InformationPenalty(nn.Module):
         if loss is not None:
             loss = loss.detach().float()
             loss = loss / examples if reduction in ("sum", "none") else loss
+        if self._names is not None and len(self._names) != len(self._tracker.layers):
+            raise RuntimeError("A bottleneck was attached after this dict of β was given. Build a new penalty.")
         training = torch.is_grad_enabled() and any(call.training for call, _ in batch.charges)
         costs, means = [], []
         for schedule, group in zip(self._schedules(), self._groups, strict=True):
@@ -185,7 +191,7 @@ class InformationPenalty(nn.Module):
         """Average the running moments over the ranks, in one collective whichever layers ran."""
         if not distributed():
             return
-        priors = [layer.prior for layer in self._layers if isinstance(layer.prior, Prior)]
+        priors = [layer.prior for layer in self._tracker.layers if isinstance(layer.prior, Prior)]
         if buffers := [buffer for prior in priors if prior.kind == "marginal" for buffer in prior.buffers()]:
             flat = average_over_ranks(torch.cat([buffer.flatten() for buffer in buffers]))
             for buffer, values in zip(buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True):

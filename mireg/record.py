@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from .codes import Code
 from .masks import positions_in_use
 from .priors import Snapshot
+from .runtime import exporting
 
 if TYPE_CHECKING:
     from .layers import StochasticBottleneck
@@ -49,14 +50,13 @@ class Record:
         return OrderedDict, ()
 
 
-class _PerThread(threading.local):
-    calls: list[Call] | None = None
-    nodes: list[Any] | None = None
-    #: A compiled forward cannot reach its autograd node, so its record waits here until the next forward.
-    compiled: Record | None = None
+class _Forward:
+    """A forward under way: its calls so far, and their autograd nodes."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _PerThread, ()
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.nodes: list[Any] = []
+        self.compiled = False
 
 
 class Tracker:
@@ -70,7 +70,10 @@ class Tracker:
         return self
 
     def __init__(self, module: nn.Module) -> None:
-        self.state = _PerThread()
+        self.layers: list[StochasticBottleneck] = []
+        self.open_forwards: dict[int, _Forward] = {}  # By thread.
+        #: A compiled forward cannot reach its autograd node, so its record waits here until the next forward.
+        self.compiled: Record | None = None
         self.parameters = tuple(inspect.signature(module.forward).parameters)
         # Bound methods, unlike closures, follow the model through deepcopy and pickle.
         self.handles = [
@@ -78,30 +81,33 @@ class Tracker:
             module.register_forward_hook(self.close, with_kwargs=True, always_call=True),
         ]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "open_forwards": {}, "compiled": None}
+
     def open(self, module: nn.Module, args: Any) -> None:
-        if not _tracing():
-            self.state.calls, self.state.nodes, self.state.compiled = [], [], None
+        if not exporting(None):
+            self.open_forwards[_thread()], self.compiled = _Forward(), None
 
     def close(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        if _tracing():
+        if exporting(None):
             return
-        calls, nodes = self.state.calls, self.state.nodes
-        self.state.calls = self.state.nodes = None
-        if not calls:
+        forward = self.open_forwards.pop(_thread(), None)
+        if forward is None or not forward.calls:
             return
         outputs = [tensor for tensor in tensors(output) if not isinstance(tensor, nn.Parameter)]
         inputs = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
-        for call in calls:
+        for call in forward.calls:
             if call.mask is None and len(call.shape) == 2:
                 call.mask = positions_in_use(module, inputs, outputs, call)
-        record = Record(calls, whole=True)
-        if torch.compiler.is_compiling():
-            self.state.compiled = record
+        record = Record(forward.calls, whole=True)
+        compiled = forward.compiled or torch.compiler.is_compiling()
+        if compiled:
+            self.compiled = record
         else:
-            outputs = _not_upstream(outputs, nodes or [])
+            outputs = _not_upstream(outputs, forward.nodes)
         for tensor in outputs:
             setattr(tensor, KEY, record)
-            if not torch.compiler.is_compiling() and tensor.grad_fn is not None:
+            if not compiled and tensor.grad_fn is not None:
                 tensor.grad_fn.metadata[KEY] = record
 
 
@@ -112,10 +118,11 @@ def note(call: Call, output: Tensor, trackers: Iterable[Tracker]) -> bool:
         node.metadata[KEY] = Record([call], whole=False)
     heard = False
     for tracker in trackers:
-        if tracker.state.calls is not None and tracker.state.nodes is not None:
-            tracker.state.calls.append(call)
+        if (forward := tracker.open_forwards.get(_thread())) is not None:
+            forward.calls.append(call)
+            forward.compiled |= torch.compiler.is_compiling()
             if node is not None:
-                tracker.state.nodes.append(node)
+                forward.nodes.append(node)
             heard = True
     return heard
 
@@ -142,8 +149,9 @@ def logits_of(output: Any) -> Tensor:
     raise TypeError(f"Expected the model's output, with a batch of logits in it, got {type(output).__name__}.")
 
 
-def _tracing() -> bool:
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+def _thread() -> int:
+    """The compiler cannot trace thread-local state, so compiled code counts as the main thread."""
+    return 0 if torch.compiler.is_compiling() or threading.current_thread() is threading.main_thread() else threading.get_ident()
 
 
 def _not_upstream(outputs: list[Tensor], nodes: list[Any]) -> list[Tensor]:

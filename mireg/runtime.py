@@ -57,4 +57,6 @@ def average_over_ranks(x: Tensor) -> Tensor:
 
 
 def exporting(x: object) -> bool:
-    return torch.compiler.is_exporting() or torch.jit.is_tracing() or isinstance(x, torch.fx.Proxy)
+    # Under torch.compile, older versions of torch answer `is_exporting` with a constant True. Their flag is right.
+    exported = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+    return exported or torch.jit.is_tracing() or isinstance(x, torch.fx.Proxy)

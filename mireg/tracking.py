@@ -36,11 +36,21 @@ def track(model: Model) -> Model:
     # `vars`, because compiled and PEFT wrappers pass attributes through to the model inside.
     if _TRACKER not in vars(model):
         vars(model)[_TRACKER] = Tracker(model)
-    # A new layer also reports to the trackers of enclosing modules, which its neighbours know.
-    trackers = dict.fromkeys([vars(model)[_TRACKER], *(each for layer in layers.values() for each in layer.trackers)])
+    inside = {tracker_of(module): module for module in model.modules() if _TRACKER in vars(module)}
+    # A new layer also reports to the trackers of enclosing modules, which only its neighbours know.
+    outside = dict.fromkeys(each for layer in layers.values() for each in layer.trackers if each not in inside)
+    for tracker, module in inside.items():
+        tracker.layers = list((layers if module is model else bottlenecks(module)).values())
+    for tracker in outside:
+        tracker.layers = list(dict.fromkeys([*tracker.layers, *layers.values()]))
     for name, layer in layers.items():
-        layer.name, layer.trackers = name or layer.name, list(trackers)
+        layer.name = name or layer.name
+        layer.trackers = [tracker for tracker in (*inside, *outside) if layer in tracker.layers]
     return model
+
+
+def tracker_of(model: nn.Module) -> Tracker:
+    return vars(model)[_TRACKER]
 
 
 def untrack(model: nn.Module) -> None:

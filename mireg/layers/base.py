@@ -89,7 +89,7 @@ class StochasticBottleneck(nn.Module):
         posterior = self.posterior(x)
         if (shape := (*posterior.batch_shape, *posterior.event_shape)) != expected:
             raise ValueError(f"{self.name}.posterior must have shape {expected}, got {shape}. Use `self.features(x)`.")
-        kl = widen(kl_divergence(posterior, self.prior()))
+        kl = widen(kl_divergence(posterior, self.prior().expand(posterior.batch_shape)))
         return Call(self, _AnyCode(posterior), None, kl if posterior.event_shape else kl.sum(-1))
 
     def _exported(self, x: Tensor) -> Tensor:
@@ -114,7 +114,12 @@ class StochasticBottleneck(nn.Module):
         return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        read_description(state)
+        saved = read_description(state)
+        if saved and self.attachment and any(saved[key] != self.attachment[key] for key in ("kind", "options")):
+            raise ValueError(
+                f"{self.name} was saved as {saved['kind']} with {saved['options']}, and is attached as "
+                f"{self.attachment['kind']} with {self.attachment['options']}. Use `mireg.load` on the stock model."
+            )
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise RuntimeError("TorchScript cannot script a bottleneck. Use `torch.export`, or `mireg.detach` it first.")

@@ -1,0 +1,119 @@
+"""The tasks of the quality benchmark. Each builds its data and a fresh model for a seed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from . import data
+from .data import Split
+
+
+@dataclass
+class Task:
+    backbone: nn.Module
+    width: int
+    classes: int
+    train: Split
+    validation: Split
+    test: Split
+    foreign: Tensor | None = None  # Inputs from another distribution.
+    lr: float = 1e-3
+    epochs: int = 20
+    batch_size: int = 64
+    end_to_end: bool = False
+
+
+def mlp(*widths: int) -> nn.Sequential:
+    pairs = zip(widths, widths[1:], strict=False)
+    return nn.Sequential(*(module for pair in pairs for module in (nn.Linear(*pair), nn.ReLU())))
+
+
+def with_random_labels(split: Split, classes: int, share: float = 0.3) -> Split:
+    return Split(split.x, torch.where(torch.rand(len(split)) < share, torch.randint_like(split.y, classes), split.y))
+
+
+images, resnet_features, distilbert_features, covertype = map(
+    cache, (data.images, data.resnet_features, data.distilbert_features, data.covertype)
+)
+
+
+def _fine_tuning(folder: Path, seed: int, name: str, lr: float, **options: int) -> Task:
+    pool, test = images("cifar10", folder)
+    splits = [split.map(lambda x: data.for_imagenet(x, 64)) for split in (*pool.draw(seed, 500, 250), test[:2000])]
+    foreign = data.for_imagenet(images("mnist", folder)[1].x[:300], 64)
+    backbone = timm.create_model(name, pretrained=True, num_classes=0, **options)
+    return Task(backbone, backbone.num_features, 10, *splits, foreign, lr, epochs=10, batch_size=32, end_to_end=True)
+
+
+def resnet(folder: Path, seed: int) -> Task:
+    """ResNet-18 fine-tuned on 500 CIFAR-10 images."""
+    return _fine_tuning(folder, seed, "resnet18.a1_in1k", 1e-3)
+
+
+def vit(folder: Path, seed: int) -> Task:
+    """ViT-Tiny fine-tuned on 500 CIFAR-10 images."""
+    return _fine_tuning(folder, seed, "vit_tiny_patch16_224.augreg_in21k_ft_in1k", 2e-4, img_size=64)
+
+
+def frozen(folder: Path, seed: int) -> Task:
+    """A linear head on a frozen ResNet-18, 1,000 CIFAR-10 images."""
+    sets = resnet_features(folder)
+    return Task(nn.Identity(), 512, 10, *sets["train"].draw(seed, 1000, 1000), sets["test"], sets["foreign"].x, 1e-2, 30)
+
+
+def _digits(folder: Path, seed: int, size: int) -> list[Split]:
+    pool, test = images("mnist", folder)
+    return [split.map(lambda x: x.flatten(1) / 255) for split in (*pool.draw(seed, size, 1000), test[:5000])]
+
+
+def scratch(folder: Path, seed: int) -> Task:
+    """An MLP from scratch on 1,000 MNIST images."""
+    grey = images("cifar10", folder)[1].x[:1000, :, 2:30, 2:30].float().mean(1).flatten(1) / 255
+    return Task(mlp(784, 256, 256), 256, 10, *_digits(folder, seed, 1000), grey, lr=2e-3, epochs=30)
+
+
+def noisy_digits(folder: Path, seed: int) -> Task:
+    """An MLP on 2,000 MNIST images, with 30% random training and validation labels."""
+    train, validation, test = _digits(folder, seed, 2000)
+    splits = with_random_labels(train, 10), with_random_labels(validation, 10), test
+    return Task(mlp(784, 256, 256), 256, 10, *splits, lr=2e-3)
+
+
+def noisy_features(folder: Path, seed: int) -> Task:
+    """An MLP on frozen ResNet-18 features of 2,000 CIFAR-10 images, with 30% random training and validation labels."""
+    sets = resnet_features(folder)
+    splits = [with_random_labels(split, 10) for split in sets["train"].draw(seed, 2000, 1000)]
+    return Task(mlp(512, 256), 256, 10, *splits, sets["test"], sets["foreign"].x, lr=2e-3)
+
+
+def forest(folder: Path, seed: int) -> Task:
+    """An MLP on 2,000 rows of Covertype."""
+    rows = covertype(folder)
+    splits = data.standardize(*rows[:-10000].draw(seed, 2000, 1000), rows[-10000:])
+    return Task(mlp(54, 256, 256), 256, 7, *splits, lr=5e-3, epochs=40)
+
+
+def sentiment(folder: Path, seed: int) -> Task:
+    """An MLP on frozen DistilBERT features of 2,000 SST-2 sentences."""
+    sets = distilbert_features(folder)
+    splits = data.standardize(*sets["train"].draw(seed, 2000), sets["dev"], sets["test"])
+    return Task(mlp(768, 256), 256, 2, *splits, epochs=10)
+
+
+def plenty(folder: Path, seed: int) -> Task:
+    """A small MLP on 40,000 rows of Covertype, which does not overfit."""
+    rows = covertype(folder)
+    splits = data.standardize(*rows[:-10000].draw(seed, 40000, 4000), rows[-10000:])
+    return Task(mlp(54, 64, 64), 64, 7, *splits, lr=5e-3, epochs=10, batch_size=256)
+
+
+Builder = Callable[[Path, int], Task]
+# mireg's defaults were chosen on the validation sets of the first group. The second was run only afterwards.
+DEVELOPMENT: list[Builder] = [resnet, frozen, scratch, noisy_digits, plenty]
+HELD_OUT: list[Builder] = [vit, forest, sentiment, noisy_features]
+TASKS = {builder.__name__: builder for builder in DEVELOPMENT + HELD_OUT}

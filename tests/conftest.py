@@ -1,0 +1,27 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+os.environ["MPLBACKEND"] = "Agg"
+torch.set_num_threads(1)
+settings.register_profile(
+    "quick", max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["gaussian", "lognormal", "rbm"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(params=["standard", "learned", "marginal"])
+def prior(request):
+    return request.param
