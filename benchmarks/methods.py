@@ -75,7 +75,12 @@ def fit(task: Task, method: str, value: float, bf16: bool) -> Row:
     test = logits_for(model, task.test.x, bf16)
     row = {"last": scores(task, validation, test), "ood": out_of_distribution(task, model, test, bf16)}
     if isinstance(criterion, mireg.InformationPenalty):
-        row.update(beta=criterion.beta, rate=criterion.rate.item())
+        with autocast(bf16):
+            averaged = [
+                torch.cat([mireg.predict(model, x).probs.clamp_min(1e-30).log() for x, _ in split.batches()])
+                for split in (task.validation, task.test)
+            ]
+        row.update(beta=criterion.beta, rate=criterion.rate.item(), predict=scores(task, *averaged))
     if best[1] is not validation:
         model.load_state_dict(best[2])
         test = logits_for(model, task.test.x, bf16)
@@ -89,7 +94,6 @@ def scores(task: Task, validation: Tensor, test: Tensor) -> Row:
     return {
         name: {
             "validation": F.cross_entropy(validation / t, task.validation.y).item(),
-            "validation_accuracy": accuracy(validation, task.validation.y),
             "accuracy": accuracy(test, task.test.y),
             "nll": F.cross_entropy(test / t, task.test.y).item(),
             "ece": multiclass_calibration_error((test / t).softmax(1), task.test.y, task.classes).item(),

@@ -52,7 +52,7 @@ def _fine_tuning(folder: Path, seed: int, name: str, lr: float, **options: int) 
 
 def resnet(folder: Path, seed: int) -> Task:
     """ResNet-18 fine-tuned on 500 CIFAR-10 images."""
-    return _fine_tuning(folder, seed, "resnet18.a1_in1k", 1e-3)
+    return _fine_tuning(folder, seed, "resnet18.a1_in1k", 3e-3)
 
 
 def vit(folder: Path, seed: int) -> Task:

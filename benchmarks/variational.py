@@ -45,7 +45,7 @@ def run_all(args: argparse.Namespace, results: Results) -> None:
     jobs = []
     for seed, dataset, encoder in product(args.seeds, args.datasets, args.encoders):
         grids = {change: betas for change, (_, betas) in CHANGES.get((dataset, encoder), {}).items()}
-        for change, betas in {"none": BETAS[encoder][: args.grid], **grids}.items():
+        for change, betas in {"none": [BETAS[encoder][at] for at in args.grid], **grids}.items():
             jobs += [{"dataset": dataset, "encoder": encoder, "change": change, "beta": b, "seed": seed} for b in betas]
     for job in tqdm(jobs, unit="run"):
         results.get(run, **job)
@@ -123,7 +123,7 @@ if __name__ == "__main__":
     flags.add_argument("--datasets", nargs="+", choices=DATASETS, default=DATASETS)
     flags.add_argument("--encoders", nargs="+", choices=ENCODERS, default=ENCODERS)
     flags.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2], help="none only redraws the report")
-    flags.add_argument("--grid", type=int, default=6, help="run only this many of the lowest values of λ")
+    flags.add_argument("--grid", nargs="*", type=int, default=range(6), help="which of the six values of λ, by index")
     arguments = common.parse(flags)
     run_all(arguments, Results(arguments.results, "variational"))
     report(arguments, Results(arguments.results, "variational"))

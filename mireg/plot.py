@@ -19,7 +19,7 @@ def information_plane(input_information: Any, label_information: Any, *, ax: "Ax
     ax = _axes(ax)
     ax.plot(x, y, color="0.7", linewidth=1, zorder=1)
     points = ax.scatter(x, y, c=range(1, len(x) + 1), cmap="viridis", zorder=2)
-    ax.figure.colorbar(points, ax=ax, label="epoch").ax.locator_params(integer=True)
+    ax.figure.colorbar(points, ax=ax, label="epoch", ticks=range(1, len(x) + 1, 1 + len(x) // 6))
     ax.set(xlabel="I(X;U) (nats)", ylabel="I(U;Y) (nats)")
     return ax
 

@@ -98,7 +98,6 @@ class TargetRate(_Stepped):
     """
 
     integral: Tensor
-    P, I = 1.0, 0.03
 
     def __init__(self, nats: float, *, beta: float = 1e-3, max_beta: float = 1.0) -> None:
         for name, value in {"nats": nats, "beta": beta, "max_beta": max_beta}.items():
@@ -111,13 +110,16 @@ class TargetRate(_Stepped):
         rate, _ = self._advance()
         # A PI controller in logarithms. The rate lags β by many steps, so the integral alone would oscillate.
         error = (rate.clamp_min(0) / self.nats).log().clamp(-1, 1)
-        self.integral.add_(error.nan_to_num(), alpha=self.I).clamp_(*self.limits)
-        beta = (self.integral + self.P * error).clamp(*self.limits).exp()
+        self.integral.add_(error.nan_to_num(), alpha=0.03).clamp_(*self.limits)
+        beta = (self.integral + 2 * error).clamp(*self.limits).exp()
         self.beta.copy_(torch.where(error.isnan(), self.beta, beta))
 
 
 class AutoBeta(_Stepped):
     """Steer β from the validation loss. Call `criterion.step(validation_loss)` after each validation.
+
+    β rises while the validation loss is above the training loss, which includes the noise, and falls while it is not.
+    Pass the same loss as in training, averaged over examples and without the penalty.
 
     Args:
         beta: Where β starts.
@@ -126,9 +128,8 @@ class AutoBeta(_Stepped):
 
     _patience = 5000
     _remedy = "Call `criterion.step(validation_loss)` after each validation."
-    K, M, C = 2.0, 0.15, 1.5
 
-    def __init__(self, *, beta: float = 1e-3, max_beta: float = 0.1) -> None:
+    def __init__(self, *, beta: float = 1e-4, max_beta: float = 0.1) -> None:
         checks.positive("beta", beta)
         checks.positive("max_beta", max_beta)
         super().__init__(beta)
@@ -138,10 +139,12 @@ class AutoBeta(_Stepped):
         if validation_loss is None:
             return  # So that a loop may step every kind of schedule after each batch.
         held_out = torch.as_tensor(validation_loss).detach().to(self.beta, copy=True).reshape(())
-        held_out = average_over_ranks(held_out)
-        checks.non_negative("validation_loss", held_out.item())
-        _, training = self._advance()
+        checks.non_negative("validation_loss", average_over_ranks(held_out).item())
+        rate, training = self._advance()
         if training.isnan():  # A validation before any training, such as a sanity check.
             return
-        change = (self.K * ((held_out / training).log() - self.M)).nan_to_num().clamp(-self.C, self.C)
-        self.beta.mul_(change.exp()).clamp_(1e-6, self.max_beta)
+        overfitting = (held_out / training).log().nan_to_num() - 0.05
+        # Up by tenfold at most, so that ten epochs are enough, and down by half at most, so that it does not swing.
+        self.beta.mul_((8 * overfitting).exp().clamp(0.5, 10))
+        # A penalty that outweighs the loss before the rate has come down wrecks a pretrained backbone.
+        self.beta.clamp_max_(held_out / rate.clamp_min(1e-3)).clamp_(1e-6, self.max_beta)

@@ -23,7 +23,7 @@ class GaussianBottleneck(BuiltInBottleneck):
         latent_features: The width of the code.
         dim: The feature axis.
         prior: "marginal" (running moments of the code), "learned" or "standard" (N(0, 1)).
-        initial_noise: Where σ starts in the same-width form, as a fraction of the features' root mean square.
+        initial_noise: Where σ starts in the same-width form, relative to the root mean square. 1 is as loud as dropout 0.5.
         bias: Whether the linear map to μ has a bias.
     """
 
@@ -34,7 +34,7 @@ class GaussianBottleneck(BuiltInBottleneck):
         *,
         dim: int = -1,
         prior: str = "marginal",
-        initial_noise: float = 0.5,
+        initial_noise: float = 1.0,
         bias: bool = True,
     ) -> None:
         super().__init__(in_features, latent_features, dim=dim)
@@ -42,7 +42,7 @@ class GaussianBottleneck(BuiltInBottleneck):
         self.prior = Prior(prior, NormalCode, self.out_features)
         self.noise: nn.Module
         if latent_features is None:
-            self.noise = NoiseLevel(in_features, math.log(initial_noise))
+            self.noise = NoiseLevel(in_features, math.log(initial_noise), relative=True)
         else:
             self.encoder = nn.Linear(in_features, latent_features, bias=bias)
             self.noise = nn.Linear(in_features, latent_features)
@@ -51,8 +51,7 @@ class GaussianBottleneck(BuiltInBottleneck):
         if self.latent_features is not None:
             return NormalCode(widen(self.encoder(features)), bounded_std(widen(self.noise(features)), 2.0))
         features = widen(features)
-        level, size = self.noise(features)
-        return NormalCode(features, (level + size.log()).exp_())
+        return NormalCode(features, self.noise(features).exp())
 
     def _centre(self, x: Tensor) -> Tensor:
         return self.features(x) if self.latent_features is None else self.encoder(self.features(x))

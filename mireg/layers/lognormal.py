@@ -44,7 +44,7 @@ class LogNormalBottleneck(BuiltInBottleneck):
         self.prior = Prior(prior, SignedLogNormalCode if latent_features is None else LogNormalCode, self.out_features)
         self.noise: nn.Module
         if latent_features is None:
-            self.noise = NoiseLevel(in_features, 0.0)
+            self.noise = NoiseLevel(in_features, 0.0, relative=False)
         else:
             self.encoder = nn.Linear(in_features, latent_features)
             self.noise = nn.Linear(in_features, latent_features)
@@ -54,7 +54,7 @@ class LogNormalBottleneck(BuiltInBottleneck):
             value = self._activation(features)
             return LogNormalCode(value, (value + _TINY).log(), bounded_std(widen(self.noise(features)), self.max_std))
         features = widen(features)
-        scale = bounded_std(self.noise(features)[0], self.max_std)
+        scale = bounded_std(self.noise(features), self.max_std)
         loc = torch.addcmul(features.abs().clamp_min(_TINY).log(), scale, scale, value=-0.5)
         return SignedLogNormalCode(features, loc, scale)
 

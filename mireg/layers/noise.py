@@ -1,4 +1,4 @@
-"""The small network that sets the noise of a same-width layer."""
+"""How the layers set their noise."""
 
 import math
 
@@ -9,37 +9,48 @@ from torch import Tensor, nn
 from ..runtime import no_autocast
 
 _RANK = 16
-GAIN = 1.0
 
 
 class NoiseLevel(nn.Module):
-    """A noise level for each unit, as a low-rank function of the input's direction.
+    """A log-scale for each unit of a same-width layer, as a low-rank function of the input's direction.
 
-    The input is divided by its root mean square, so the level is the same at any scale of the features and needs no
-    batch statistics. A tanh bounds it smoothly for every input.
+    The input is divided by its root mean square, so the level needs no batch statistics, and starts alike at any
+    scale of the features. A tanh bounds it smoothly for every input.
+
+    Args:
+        features: The width.
+        start: The level at first.
+        relative: Whether to add the logarithm of that root mean square. Its weight starts at 1 and is learned,
+            because noise that follows the input's size also reveals it, which would put a floor under the rate.
     """
 
-    def __init__(self, features: int, start: float) -> None:
+    def __init__(self, features: int, start: float, relative: bool) -> None:
         super().__init__()
         self.start = start
         self.down = nn.Parameter(torch.empty(_RANK, features))
         self.up = nn.Parameter(torch.empty(features, _RANK))
         self.bias = nn.Parameter(torch.empty(features))
+        self.size_bias = nn.Parameter(torch.empty(features)) if relative else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.down, std=0.5 * self.down.shape[1] ** -0.5)
         nn.init.normal_(self.up, std=0.01)
-        nn.init.zeros_(self.bias)
+        nn.init.constant_(self.bias, self.start)
+        if self.size_bias is not None:
+            nn.init.zeros_(self.size_bias)  # The weight less 1, so that weight decay keeps the noise relative.
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The level, and the root mean square of `x`."""
-        size = torch.linalg.vector_norm(x, dim=-1, keepdim=True) / math.sqrt(x.shape[-1]) + 1e-8
+    def forward(self, x: Tensor) -> Tensor:
+        rows, up = x.flatten(0, -2), self.up.to(x.dtype)
+        size = torch.linalg.vector_norm(rows, dim=1, keepdim=True) / math.sqrt(x.shape[-1]) + 1e-8
         with no_autocast(x):
-            hidden = (F.linear(x, self.down.to(x.dtype)) / size).tanh()
-            return F.linear(hidden, self.up.to(x.dtype), self.bias.to(x.dtype) * GAIN + self.start), size
+            hidden = (F.linear(rows, self.down.to(x.dtype)) / size).tanh()
+            if self.size_bias is not None:  # As one more column, it costs no pass over the full width.
+                hidden = torch.cat([hidden, size.log()], 1)
+                up = torch.cat([up, 1 + self.size_bias.to(x.dtype).unsqueeze(1)], 1)
+            return F.linear(hidden, up, self.bias.to(x.dtype)).view(x.shape)
 
 
 def bounded_std(level: Tensor, maximum: float) -> Tensor:
     """Squash `level` smoothly into [maximum / 10,000, maximum]."""
-    return level.sigmoid() * (maximum * (1 - 1e-4)) + maximum * 1e-4
+    return level.sigmoid().mul(maximum * (1 - 1e-4)).add_(maximum * 1e-4)

@@ -1,0 +1,37 @@
+"""How near `TargetRate` ends to its budget, on three tasks of the quality benchmark."""
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+import mireg
+
+from . import common
+from .tasks import TASKS
+
+BUDGETS = 2, 5, 20, 100
+NAMES = "frozen", "scratch", "forest"
+
+
+def final_rate(task: str, nats: float) -> common.Row:
+    """The mean training rate over the last of about 1,000 steps' epochs, at a constant learning rate."""
+    torch.manual_seed(0)
+    job = TASKS[task](arguments.data, 0)
+    model = mireg.attach(nn.Sequential(job.backbone, nn.Linear(job.width, job.classes)))
+    criterion = mireg.InformationPenalty(nn.CrossEntropyLoss(), model, mireg.TargetRate(nats))
+    optimizer, rates = torch.optim.Adam(model.parameters(), job.lr, fused=True), []
+
+    def step() -> None:
+        criterion.step()
+        rates.append(criterion.rate.item())
+
+    batches = len(job.train) // 50
+    list(common.train(model, criterion, optimizer, job.train, 1000 // batches, 50, after_step=step))
+    return {"rate": sum(rates[-batches:]) / batches, "beta": criterion.beta}
+
+
+if __name__ == "__main__":
+    arguments = common.parse(common.parser(__doc__))
+    results = common.Results(arguments.results, "budgets")
+    rows = [[name, *(f"{results.get(final_rate, task=name, nats=n)['rate']:.2f}" for n in BUDGETS)] for name in tqdm(NAMES)]
+    common.publish(arguments, "budgets", common.table(["task", *(f"{nats} nats" for nats in BUDGETS)], rows))

@@ -1,0 +1,103 @@
+"""Every estimator behaves as a torchmetrics metric should."""
+
+import math
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torchmetrics import MetricCollection
+from torchmetrics.classification import MulticlassAccuracy
+
+import mireg
+from mireg.metrics.information import ESTIMATORS
+from tests.support import Oracle, attached, batch
+
+pytestmark = pytest.mark.filterwarnings("ignore:The contrastive bound is at its ceiling")
+
+
+@pytest.fixture(params=[*ESTIMATORS, "jensen_shannon"])
+def build(request):
+    if request.param == "jensen_shannon":
+        return mireg.JensenShannonInformation
+    return lambda **options: mireg.MutualInformation(request.param, **options)
+
+
+@pytest.fixture
+def stream():
+    model = attached().eval()
+    with torch.no_grad():
+        return [(model(x), y) for x, y in map(batch, (60, 1, 0, 40))]
+
+
+def fed(metric, stream):
+    for logits, y in stream:
+        metric.update(logits, y)
+    return metric
+
+
+def test_forward_reset_clone_pickle_and_units(build, stream):
+    metric = fed(build(), stream)
+    expected, by_forward = metric.compute(), build()
+    for logits, y in stream:
+        by_forward(logits, y)
+    for other in by_forward, metric.clone(), pickle.loads(pickle.dumps(metric)):
+        assert_close(other.compute(), expected)
+    metric.reset()
+    assert_close(fed(metric, stream).compute(), expected)
+    assert_close(fed(build(unit="bits"), stream).compute() * math.log(2), expected)
+    assert metric.plot()[1].lines
+
+
+def test_a_cast_of_the_parent_leaves_the_state_alone(build, stream):
+    metric = fed(build(), stream[:1])
+    nn.Sequential(metric).to(torch.bfloat16)
+    assert_close(fed(metric, stream[1:]).compute(), fed(build(), stream).compute())
+
+
+def test_in_a_collection_beside_accuracy(build, stream):
+    together = MetricCollection({"a": MulticlassAccuracy(3), "b": build(), "c": build(unit="bits")})
+    values = fed(together, stream[:2] + stream[3:]).compute()
+    assert_close(values["b"], fed(build(), stream).compute())
+    assert_close(values["c"] * math.log(2), values["b"])
+
+
+def test_the_kl_is_the_mean_over_examples_not_batches(kind):
+    model, x, metric = attached(kind).eval(), batch(10)[0], mireg.MutualInformation()
+    for rows in x.split([1, 9]):
+        metric.update(model(rows))
+    assert_close(metric.compute(), Oracle(model)(x)[1].mean())
+
+
+def test_two_layers_that_agree_at_first_stay_apart():
+    model = mireg.track(nn.Sequential(*(mireg.GaussianBottleneck(5, prior="standard") for _ in range(2)))).eval()
+    model[1].load_state_dict(model[0].state_dict())
+    collection = MetricCollection({name: mireg.MutualInformation(layer=name) for name in "01"})
+    collection.update(model(batch()[0]))
+    nn.init.constant_(model[1].noise.bias, -1)
+    collection.update(model(batch()[0]))
+    assert len({value.item() for value in collection.compute().values()}) == 2
+
+
+def test_several_layers_need_a_name():
+    logits = attached(before=["body", "fc"])(batch()[0])
+    with pytest.raises(ValueError, match="`layer=`"):
+        mireg.MutualInformation("marginal").update(logits)
+    assert mireg.MutualInformation("marginal", layer="fc")(logits) > 0
+    with pytest.raises(ValueError, match=r"'body\.bottleneck', 'fc\.bottleneck'"):
+        mireg.MutualInformation(layer="head").update(logits)
+    with pytest.raises(ValueError, match="'kl', 'marginal'"):
+        mireg.MutualInformation("mine")
+
+
+def test_label_information_is_the_entropy_less_the_sampled_loss():
+    model, (x, y), metric = attached().eval(), batch(50), mireg.LabelInformation(3)
+    with pytest.raises(ValueError, match=r"mireg\.sampling"):
+        metric.update(model(x), y)
+    y[0] = -100
+    with mireg.sampling(model):
+        metric.update(logits := model(x), y)
+    entropy = torch.distributions.Categorical(y[1:].bincount()).entropy()
+    assert_close(metric.compute(), entropy - F.cross_entropy(logits, y))
