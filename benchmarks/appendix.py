@@ -29,7 +29,9 @@ def run_one(args: argparse.Namespace, dataset: str, beta: float, examples: int |
 
         rows = data.covertype(args.data)
         held_out = len(rows) // 5
-        train, validation, test = data.standardize(*rows.draw(seed, examples or len(rows) - held_out - 1000, 1000, held_out))
+        train, validation, test = data.standardize(
+            *rows.draw(seed, examples or len(rows) - held_out - 1000, 1000, held_out)
+        )
         train = Split(*map(torch.tensor, SMOTE(random_state=seed).fit_resample(train.x.numpy(), train.y.numpy())))
         (train,) = train.draw(seed, len(train))
         model, recipe = tabular(), Recipe(epochs=epochs, batch_size=1024)
@@ -38,7 +40,11 @@ def run_one(args: argparse.Namespace, dataset: str, beta: float, examples: int |
         splits = *pool.draw(seed, examples or 0, 1000), test if args.full else test[:2000]
         train, validation, test = (split.map(lambda x: x / 255 - 0.5 * (dataset == "cifar10")) for split in splits)
         model = convolutional(dataset)
-        recipe = Recipe(epochs=epochs, batch_size=32) if dataset == "mnist" else Recipe(lr=5e-4, epochs=epochs, batch_size=250)
+        recipe = (
+            Recipe(epochs=epochs, batch_size=32)
+            if dataset == "mnist"
+            else Recipe(lr=5e-4, epochs=epochs, batch_size=250)
+        )
     best = fit(model, beta, train, validation, recipe, args.bf16 and dataset != "covertype")
     return outcome(model, best, train, test)
 
@@ -51,7 +57,9 @@ if __name__ == "__main__":
     figure, axes = pyplot.subplots(2, 3, figsize=(12, 5.6), layout="constrained")
     for column, (name, (size, length, seeds)) in enumerate((FULL if arguments.full else SHORT).items()):
         runs = [
-            results.get(lambda **job: run_one(arguments, **job), dataset=name, beta=b, examples=size, epochs=length, seed=s)
+            results.get(
+                lambda **job: run_one(arguments, **job), dataset=name, beta=b, examples=size, epochs=length, seed=s
+            )
             for s, b in tqdm(list(product(range(seeds), BETAS[name])), name)
         ]
         draw_sweep(runs, name + ("" if arguments.full else " (shortened)"), *axes[:, column])

@@ -33,5 +33,7 @@ def final_rate(task: str, nats: float) -> common.Row:
 if __name__ == "__main__":
     arguments = common.parse(common.parser(__doc__))
     results = common.Results(arguments.results, "budgets")
-    rows = [[name, *(f"{results.get(final_rate, task=name, nats=n)['rate']:.2f}" for n in BUDGETS)] for name in tqdm(NAMES)]
+    rows = [
+        [name, *(f"{results.get(final_rate, task=name, nats=n)['rate']:.2f}" for n in BUDGETS)] for name in tqdm(NAMES)
+    ]
     common.publish(arguments, "budgets", common.table(["task", *(f"{nats} nats" for nats in BUDGETS)], rows))

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from .data import Split
 
 RESULTS = Path(__file__).parent / "results"
-FIGURES = Path(__file__).parents[1] / "docs" / "figures"
+DOCS = Path(__file__).parents[1] / "docs"
 
 Row = dict[str, Any]
 
@@ -23,7 +23,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument("--data", type=Path, default=Path("data"), help="where the data sets are, or go")
     flags.add_argument("--results", type=Path, default=RESULTS, help="runs found here are not repeated")
-    flags.add_argument("--figures", type=Path, default=FIGURES)
+    flags.add_argument("--docs", type=Path, default=DOCS, help="whose tables and figures are brought up to date")
     flags.add_argument("--threads", type=int, default=torch.get_num_threads())
     flags.add_argument("--bf16", action="store_true", help="train with bfloat16 matrix products")
     return flags
@@ -33,6 +33,7 @@ def parse(flags: argparse.ArgumentParser) -> argparse.Namespace:
     args = flags.parse_args()
     torch.set_num_threads(args.threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units would slow a CPU down.
+    args.figures = args.docs / "figures"
     for folder in args.data, args.results, args.figures:
         folder.mkdir(parents=True, exist_ok=True)
     return args
@@ -102,6 +103,10 @@ def table(header: list[str], rows: list[list[Any]]) -> str:
 
 
 def publish(args: argparse.Namespace, name: str, text: str) -> None:
-    """Print a table, and write it where the docs include it from."""
+    """Print a table, and put it between its markers in the docs."""
     print(f"\n{name}\n{text}")
-    (args.results / f"{name}.md").write_text(text)
+    start, end = f"<!-- {name} -->\n", f"<!-- /{name} -->"
+    for page in args.docs.glob("*.md"):
+        before, found, rest = page.read_text(encoding="utf-8").partition(start)
+        if found:
+            page.write_text(f"{before}{start}\n{text}\n{end}{rest.partition(end)[2]}", encoding="utf-8")

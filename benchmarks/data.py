@@ -46,8 +46,7 @@ def images(name: str, folder: Path) -> tuple[Split, Split]:
         sets = [source(folder, train=train, download=True) for train in (True, False)]
         parts = [(np.asarray(each.data), np.asarray(each.targets)) for each in sets]
     train, test = (
-        Split(torch.tensor(x).reshape(*x.shape[:3], -1).permute(0, 3, 1, 2), torch.tensor(y))
-        for x, y in parts
+        Split(torch.tensor(x).reshape(*x.shape[:3], -1).permute(0, 3, 1, 2), torch.tensor(y)) for x, y in parts
     )
     return train, test
 

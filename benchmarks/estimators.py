@@ -71,7 +71,9 @@ def report(results: Results) -> str:
     for channel in CHANNELS:
         runs = {name: results.select(channel=channel, estimator=name) for name in OURS + RIVALS}
         runs = {name: found for name, found in runs.items() if found and found[0]["value"] is not None}
-        value, seconds = ({name: mean(r[key] for r in found) for name, found in runs.items()} for key in ("value", "seconds"))
+        value, seconds = (
+            {name: mean(r[key] for r in found) for name, found in runs.items()} for key in ("value", "seconds")
+        )
         error = {name: mean(abs(r["value"] - r["truth"]) for r in found) for name, found in runs.items()}
         # What a user reads without knowing the truth: the tightest upper bound. The best rival is picked knowing it.
         tightest = min((name for name in OURS[:3] if name in runs), key=value.__getitem__)

@@ -41,7 +41,9 @@ def learner(examples: int, seed: int) -> common.Row:
     criterion = mireg.InformationPenalty(nn.CrossEntropyLoss(), model)
     list(common.train(model, criterion, torch.optim.Adam(model.parameters(), 1e-2), members, 50, 50))
     losses = (1 - mireg.predict(model, s.x).probs.gather(1, s.y[:, None]).squeeze(1) for s in (members, held_out))
-    return dict(zip(("members", "held_out"), (each.clamp(0, 1).round(decimals=3).tolist() for each in losses), strict=True))
+    return dict(
+        zip(("members", "held_out"), (each.clamp(0, 1).round(decimals=3).tolist() for each in losses), strict=True)
+    )
 
 
 if __name__ == "__main__":
@@ -59,6 +61,8 @@ if __name__ == "__main__":
     for size in tqdm([50, 200, 800]):
         runs = [losses.get(learner, examples=size, seed=seed) for seed in range(5)]
         result = bounds.estimate_bounds([run["members"] for run in runs], [run["held_out"] for run in runs])
-        table.append([size, *(f"{v:.3f}" for v in (result.gap, result.mutual_information_bound, result.jensen_shannon_bound))])
+        table.append(
+            [size, *(f"{v:.3f}" for v in (result.gap, result.mutual_information_bound, result.jensen_shannon_bound))]
+        )
     header = ["training examples", "measured gap", "mutual-information bound", "Jensen-Shannon bound"]
     common.publish(arguments, "learner", common.table(header, table))

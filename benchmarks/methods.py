@@ -24,6 +24,7 @@ GRIDS = {
     "hand-written VIB": (1e-3, 1e-2, 1e-1),
     "fixed β": (1e-3, 1e-2, 1e-1),
     "AutoBeta": (0.0,),
+    "AutoBeta, every layer": (0.0,),
 }
 
 
@@ -49,9 +50,11 @@ def build(task: Task, method: str, value: float) -> tuple[nn.Module, Callable[[T
     loss = nn.CrossEntropyLoss(label_smoothing=value if method == "label smoothing" else 0.0)
     if method == "hand-written VIB":
         return model, lambda logits, y: loss(logits, y) + value * middle.kl
-    if method in ("fixed β", "AutoBeta"):
+    if method == "fixed β" or method.startswith("AutoBeta"):
         beta = value if method == "fixed β" else mireg.AutoBeta()
-        return mireg.attach(model), mireg.InformationPenalty(loss, model, beta)
+        linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+        mireg.attach(model, before=linear if method.endswith("every layer") else None)
+        return model, mireg.InformationPenalty(loss, model, beta)
     return model, loss
 
 

@@ -30,7 +30,13 @@ VARIANTS = {
     "mireg + early stopping": ("AutoBeta", "early", "raw"),
     "mireg + temperature": ("AutoBeta", "last", "scaled"),
     "mireg + both": ("AutoBeta", "early", "scaled"),
+    "mireg before every linear layer": ("AutoBeta, every layer", "last", "raw"),
 }
+
+
+def methods_for(task: str) -> list[str]:
+    """A bottleneck before every layer is tried on the MLPs alone."""
+    return [method for method in GRIDS if task not in (*END_TO_END, "frozen") or not method.endswith("every layer")]
 
 
 def run_all(args: argparse.Namespace, results: Results) -> None:
@@ -38,7 +44,7 @@ def run_all(args: argparse.Namespace, results: Results) -> None:
         torch.manual_seed(seed)
         return fit(TASKS[task](args.data, seed), method, value, args.bf16)
 
-    for task, method in tqdm([(task, method) for task in args.tasks for method in GRIDS], unit="method"):
+    for task, method in tqdm([(task, method) for task in args.tasks for method in methods_for(task)], unit="method"):
         values = GRIDS[method]
         for seed in SEEDS:
             rows = [results.get(run, task=task, method=method, value=value, seed=seed) for value in values]
@@ -56,8 +62,12 @@ def tuned(results: Results, task: str, variant: str) -> list[Row]:
 def report(args: argparse.Namespace, results: Results) -> None:
     summary, details, detection = [], "", []
     for task in args.tasks:
-        scores = {variant: tuned(results, task, variant) for variant in VARIANTS}
-        acc, nll, ece = ({name: mean(r[key] for r in rows) for name, rows in scores.items()} for key in ("accuracy", "nll", "ece"))
+        scores = {
+            variant: tuned(results, task, variant) for variant in VARIANTS if VARIANTS[variant][0] in methods_for(task)
+        }
+        acc, nll, ece = (
+            {name: mean(r[key] for r in rows) for name, rows in scores.items()} for key in ("accuracy", "nll", "ece")
+        )
         rival = min(BASELINES, key=nll.__getitem__)
         summary.append(
             [
@@ -70,7 +80,13 @@ def report(args: argparse.Namespace, results: Results) -> None:
             ]
         )
         cells = [
-            [name, *(f"{mean(r[k] for r in rows):.3f} ± {stdev(r[k] for r in rows):.3f}" for k in ("accuracy", "nll", "ece"))]
+            [
+                name,
+                *(
+                    f"{mean(r[k] for r in rows):.3f} ± {stdev(r[k] for r in rows):.3f}"
+                    for k in ("accuracy", "nll", "ece")
+                ),
+            ]
             for name, rows in scores.items()
         ]
         details += f"### {task}\n\n{TASKS[task].__doc__}\n\n{common.table(['', 'accuracy', 'NLL', 'ECE'], cells)}\n"
@@ -78,7 +94,14 @@ def report(args: argparse.Namespace, results: Results) -> None:
         if ours[0]["ood"]:
             columns = [(plain, "max softmax"), (ours, "max softmax"), (ours, "entropy"), (ours, "rate")]
             detection.append([task, *(f"{mean(row['ood'][key] for row in rows):.2f}" for rows, key in columns)])
-    header = ["task", "accuracy (points)", "NLL", "ECE ratio", "NLL against the best fixed β", "NLL against the best baseline"]
+    header = [
+        "task",
+        "accuracy (points)",
+        "NLL",
+        "ECE ratio",
+        "NLL against the best fixed β",
+        "NLL against the best baseline",
+    ]
     common.publish(args, "quality", common.table(header, summary))
     common.publish(args, "quality_details", details)
     header = ["task", "plain: max softmax", "mireg: max softmax", "mireg: entropy", "mireg: rate"]

@@ -96,7 +96,9 @@ def from_transformers(name: str) -> tuple[nn.Module, dict[str, Tensor]]:
 
 def transformers_names() -> list[str]:
     tasks = "SEQUENCE", "TOKEN", "IMAGE"
-    values = [v for task in tasks for v in getattr(modeling_auto, f"MODEL_FOR_{task}_CLASSIFICATION_MAPPING_NAMES").values()]
+    values = [
+        v for task in tasks for v in getattr(modeling_auto, f"MODEL_FOR_{task}_CLASSIFICATION_MAPPING_NAMES").values()
+    ]
     return sorted({name for value in values for name in ([value] if isinstance(value, str) else value)})
 
 
@@ -113,7 +115,9 @@ if __name__ == "__main__":
         label = f"{library.__name__} {library.__version__.partition('+')[0]}"
         outcomes = {}
         for name in tqdm(names, label):
-            row = results.get(lambda library, name, build=build: {"outcome": check(lambda: build(name))}, library=label, name=name)
+            row = results.get(
+                lambda library, name, build=build: {"outcome": check(lambda: build(name))}, library=label, name=name
+            )
             outcomes[name] = row["outcome"]
         for outcome, count in Counter(outcomes.values()).most_common():
             listed = "" if outcome == "verified" else ", ".join(name for name in names if outcomes[name] == outcome)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import timm
@@ -29,8 +30,7 @@ class Task:
 
 
 def mlp(*widths: int) -> nn.Sequential:
-    pairs = zip(widths, widths[1:], strict=False)
-    return nn.Sequential(*(module for pair in pairs for module in (nn.Linear(*pair), nn.ReLU())))
+    return nn.Sequential(*(module for pair in pairwise(widths) for module in (nn.Linear(*pair), nn.ReLU())))
 
 
 def with_random_labels(split: Split, classes: int, share: float = 0.3) -> Split:
@@ -63,7 +63,9 @@ def vit(folder: Path, seed: int) -> Task:
 def frozen(folder: Path, seed: int) -> Task:
     """A linear head on a frozen ResNet-18, 1,000 CIFAR-10 images."""
     sets = resnet_features(folder)
-    return Task(nn.Identity(), 512, 10, *sets["train"].draw(seed, 1000, 1000), sets["test"], sets["foreign"].x, 1e-2, 30)
+    return Task(
+        nn.Identity(), 512, 10, *sets["train"].draw(seed, 1000, 1000), sets["test"], sets["foreign"].x, 1e-2, 30
+    )
 
 
 def _digits(folder: Path, seed: int, size: int) -> list[Split]:

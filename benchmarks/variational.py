@@ -40,7 +40,10 @@ def run_all(args: argparse.Namespace, results: Results) -> None:
         scale = scaling(recipe.inputs, train.x)
         train, validation, test = (split.map(scale) for split in (train, validation, test))
         model = dense(encoder, train.x.shape[1])
-        return {"bf16": args.bf16, **outcome(model, fit(model, beta, train, validation, recipe, args.bf16), train, test)}
+        return {
+            "bf16": args.bf16,
+            **outcome(model, fit(model, beta, train, validation, recipe, args.bf16), train, test),
+        }
 
     jobs = []
     for seed, dataset, encoder in product(args.seeds, args.datasets, args.encoders):
@@ -107,7 +110,9 @@ def report(args: argparse.Namespace, results: Results) -> None:
             lines = {"test risk": curves["test_risk"], f"training risk + {a:.3f} √I + {b:.2f}": bound}
             mireg.plot.sweep(curves["beta"], lines, xlabel="λ", ylabel="nats", ax=fit_axes[column]).set_title(encoder)
         if (dataset, encoder) == ("mnist", "normal"):
-            for beta, kl, upper, lower in zip(*(curves[k] for k in ("beta", "paper_kl", "upper", "lower")), strict=True):
+            for beta, kl, upper, lower in zip(
+                *(curves[k] for k in ("beta", "paper_kl", "upper", "lower")), strict=True
+            ):
                 brackets.append([f"{beta:g}", f"{kl:.2f}", f"{upper:.2f}", f"{lower:.2f}"])
     sweeps.savefig(args.figures / "sweeps.png", dpi=80)
     fits.savefig(args.figures / "fits.png", dpi=80)

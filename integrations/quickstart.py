@@ -27,7 +27,9 @@ def digits(size: int, label_noise: float) -> tuple[list[Dataset], int]:
     order = torch.randperm(len(y))
     x = NORMALIZE(F.interpolate(x[order].float().view(-1, 1, 8, 8) / 16, size, mode="bilinear").expand(-1, 3, -1, -1))
     y = y[order]
-    y[:500] = torch.where(torch.rand(500) < label_noise, torch.randint(10, (500,)), y[:500])  # The test labels stay true.
+    y[:500] = torch.where(
+        torch.rand(500) < label_noise, torch.randint(10, (500,)), y[:500]
+    )  # The test labels stay true.
     return [TensorDataset(x[rows], y[rows]) for rows in (slice(300), slice(300, 500), slice(500, None))], 10
 
 
@@ -87,7 +89,9 @@ def fine_tune(
 
 def main(args: argparse.Namespace) -> None:
     torch.manual_seed(args.seed)
-    (train, validation, test), classes = folder(args.images, args.size) if args.images else digits(args.size, args.label_noise)
+    (train, validation, test), classes = (
+        folder(args.images, args.size) if args.images else digits(args.size, args.label_noise)
+    )
     runs = {"plain": fine_tune(args, train, validation, classes, False)}
     runs["with mireg"] = model, history = fine_tune(args, train, validation, classes, True)
     scores = [evaluate(each, test, args.device) for each, _ in runs.values()]

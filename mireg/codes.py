@@ -13,7 +13,7 @@ from torch.distributions import Bernoulli, Distribution, LogNormal, Normal
 
 from .distributions import SignedLogNormal
 from .formulas import bernoulli_kl, normal_kl
-from .runtime import process_rank
+from .runtime import no_autocast, process_rank
 
 # No prior gives an outcome less than this probability, so every rate is finite.
 _RARE = 1e-6
@@ -52,7 +52,7 @@ class TableCode(Code):
 
     @abstractmethod
     def kl(self, table: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The KL at each position, and for each row the values whose mean is that row of a better table."""
+        """The KL at each position, and the values whose means `refit` takes."""
 
     @staticmethod
     def refit(means: Tensor, table: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ class NormalCode(TableCode):
         return Normal(self.loc, self.scale, validate_args=False)
 
     def sample(self) -> Tensor:
-        return torch.addcmul(self.loc, self.scale, _own(torch.randn_like(self.scale)))
+        return (self.scale * _own(torch.randn_like(self.scale))).add_(self.loc)
 
     def centre(self) -> Tensor:
         return self.loc
@@ -125,8 +125,9 @@ class SignedLogNormalCode(LogNormalCode):
 
     rows = 5
 
-    def __init__(self, value: Tensor, loc: Tensor, scale: Tensor) -> None:
-        super().__init__(value, loc, scale)
+    def __init__(self, value: Tensor, scale: Tensor) -> None:
+        # Less α²/2, so that the mean of the code is the value.
+        super().__init__(value, log_magnitude(value.abs()).addcmul_(scale, scale, value=-0.5), scale)
         self.sign = value.detach().sign()
 
     @staticmethod
@@ -141,26 +142,27 @@ class SignedLogNormalCode(LogNormalCode):
         return SignedLogNormal(self.loc, self.scale, F.one_hot(self.sign.long() + 1, 3).to(self.loc.dtype))
 
     def sample(self) -> Tensor:
-        return self.sign * super().sample()
+        # Through the value, not its logarithm, so that an exact zero still gets a gradient.
+        noise = _own(torch.randn_like(self.scale)).sub_(self.scale, alpha=0.5)
+        return (self.scale * noise).exp_() * self.value
 
     def kl(self, table: Tensor) -> tuple[Tensor, list[Tensor]]:
         loc, variance = table[0], table[1]
-        positive = self.sign.relu()
-        negative = positive - self.sign
-        zero = 1 - self.sign.abs()
-        # A zero takes the prior's own moments: its KL vanishes, and it does not move the prior.
-        filled = torch.lerp(self.loc, loc, zero)
-        kl, spread = normal_kl(filled, torch.lerp(self.scale, variance.sqrt(), zero), loc, variance)
-        cost = _smooth(table[2:], 3).log()
-        signs = (negative * cost[0]).addcmul(zero, cost[1]).addcmul(positive, cost[2]).sum(-1)
-        return kl - signs, [filled, spread, negative, zero, positive]
+        live = self.sign.abs()
+        # A zero takes the prior's own moments, so its KL vanishes.
+        filled = torch.lerp(loc, self.loc, live)
+        kl, spread = normal_kl(filled, torch.lerp(variance.sqrt(), self.scale, live), loc, variance)
+        negative, zero, positive = _smooth(table[2:], 3).log()
+        with no_autocast(live):
+            signs = self.sign @ ((positive - negative) / 2) + live @ ((positive + negative) / 2 - zero) + zero.sum()
+        return kl - signs, [filled, spread, self.sign, live]
 
     @staticmethod
     def refit(means: Tensor, table: Tensor) -> Tensor:
-        live = (1 - means[3]).clamp_min(1e-3)  # Takes out what the zeros were filled with.
-        means[0] = table[0] + (means[0] - table[0]) / live
-        means[1] = table[1] * (1 + (means[1] - 1) / live).clamp_min(1e-6)
-        return means
+        filled, spread, sign, live = means
+        share = live.clamp_min(1e-3)  # Takes out what the zeros were filled with.
+        loc, variance = table[0] + (filled - table[0]) / share, table[1] * (1 + (spread - 1) / share).clamp_min(1e-6)
+        return torch.stack([loc, variance, (live - sign) / 2, 1 - live, (live + sign) / 2])
 
 
 class BernoulliCode(TableCode):
@@ -186,13 +188,18 @@ class BernoulliCode(TableCode):
     def sample(self) -> Tensor:
         """Exact zeros and ones, with the gradient of the probabilities."""
         probs = self.probs.detach()
-        return (self.probs - probs).add_(_own(torch.rand_like(probs)) < probs)
+        return (self.probs - probs).add_(_own(torch.rand_like(probs)).lt_(probs))
 
     def centre(self) -> Tensor:
         return self.probs
 
     def kl(self, table: Tensor) -> tuple[Tensor, list[Tensor]]:
         return bernoulli_kl(self.logits, self.probs, _smooth(table[0], 2)), [self.probs]
+
+
+def log_magnitude(magnitude: Tensor) -> Tensor:
+    """The offset is below float32's resolution above 1e-10. It keeps the logarithm and its gradient finite."""
+    return (magnitude + 1e-18).log()
 
 
 def _smooth(probs: Tensor, outcomes: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The standard, learned and marginal priors, for every built-in family."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch.distributions import Distribution
 
 from . import checks
 from .codes import TableCode
-from .runtime import Statistics, widen
+from .runtime import Statistics, no_autocast, widen
 
 # The marginal prior averages over all batches at first, and over about this many later.
 _MEMORY = 10
@@ -72,7 +73,7 @@ class Prior(Statistics):
         old = torch.where(self.batches == 0, table, self.moments) if maybe_cold else self.moments
         new = torch.lerp(old, fitted.to(old.dtype), (self.batches + 2).clamp_max(_MEMORY).reciprocal())
         # An empty or overflowed batch is skipped, as GradScaler skips its step.
-        finite = new.sum().isfinite()
+        finite = new.sum().abs() < math.inf
         self.moments.copy_(torch.where(finite, new, old))
         self.batches.add_(finite)
         if not torch.compiler.is_compiling():
@@ -87,11 +88,10 @@ class Prior(Statistics):
 
 
 def _fit(code: TableCode, values: list[Tensor], table: Tensor, mask: Tensor | None) -> Tensor:
-    if mask is None:
-        means = torch.stack([value.flatten(0, -2).mean(0) for value in values])
-    else:
-        weights = (mask / mask.sum()).unsqueeze(-1)
-        means = torch.stack([(value * weights).flatten(0, -2).sum(0) for value in values])
+    rows = code.anchor.shape[:-1].numel()
+    weights = table.new_ones(rows) if mask is None else mask.flatten().to(table.dtype)
+    with no_autocast(table):
+        means = torch.stack([weights @ value.flatten(0, -2) for value in values]) / weights.sum()
     return code.refit(means, table)
 
 

@@ -11,7 +11,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +62,7 @@ class _Forward:
 class Tracker:
     """Collects the calls made during a module's forward, and tags its outputs with them."""
 
-    instances: "weakref.WeakSet[Tracker]" = weakref.WeakSet()
+    instances: ClassVar["weakref.WeakSet[Tracker]"] = weakref.WeakSet()
 
     def __new__(cls, *_: Any) -> "Tracker":
         self = super().__new__(cls)
@@ -108,14 +108,14 @@ class Tracker:
         for tensor in outputs:
             setattr(tensor, KEY, record)
             if not compiled and tensor.grad_fn is not None:
-                tensor.grad_fn.metadata[KEY] = record
+                _anchor(tensor.grad_fn, record)
 
 
 def note(call: Call, output: Tensor, trackers: Iterable[Tracker]) -> bool:
     """Add a call to every forward that is under way, and say whether there was one."""
     node = None if torch.compiler.is_compiling() else output.grad_fn
     if node is not None:
-        node.metadata[KEY] = Record([call], whole=False)
+        _anchor(node, Record([call], whole=False))
     heard = False
     for tracker in trackers:
         if (forward := tracker.open_forwards.get(_thread())) is not None:
@@ -149,9 +149,17 @@ def logits_of(output: Any) -> Tensor:
     raise TypeError(f"Expected the model's output, with a batch of logits in it, got {type(output).__name__}.")
 
 
+def _anchor(node: Any, record: Record) -> None:
+    node.metadata[KEY] = record
+
+
 def _thread() -> int:
     """The compiler cannot trace thread-local state, so compiled code counts as the main thread."""
-    return 0 if torch.compiler.is_compiling() or threading.current_thread() is threading.main_thread() else threading.get_ident()
+    return (
+        0
+        if torch.compiler.is_compiling() or threading.current_thread() is threading.main_thread()
+        else threading.get_ident()
+    )
 
 
 def _not_upstream(outputs: list[Tensor], nodes: list[Any]) -> list[Tensor]:

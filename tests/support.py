@@ -67,7 +67,7 @@ def explicit(layer, x):
     elif isinstance(q, (Normal, LogNormal, Laplace)):
         sample = q.rsample()
     else:
-        sample = x.detach().sign() * Normal(q.loc, q.scale).rsample().exp()
+        sample = x * LogNormal(-q.scale.square() / 2, q.scale).rsample()
     return sample, kl_divergence(q, layer.prior().expand(q.batch_shape)).flatten(1).sum(1)
 
 

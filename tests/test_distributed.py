@@ -28,6 +28,10 @@ def gather(value):
     return values
 
 
+def rolled(draw, places):
+    return lambda *args, **kwargs: draw(*args, **kwargs).roll(places)
+
+
 def oracle_gradients(oracle, batches):
     """The mean over the ranks, each with its own noise: rank r rolls the draws by r places."""
     for rank, step in product(range(2), range(len(batches))):
@@ -35,7 +39,7 @@ def oracle_gradients(oracle, batches):
         torch.manual_seed(step)
         with pytest.MonkeyPatch.context() as patch:
             for owner, name in (torch, "rand"), (torch.distributions.normal, "_standard_normal"):
-                patch.setattr(owner, name, lambda *a, f=getattr(owner, name), r=rank, **k: f(*a, **k).roll(r))
+                patch.setattr(owner, name, rolled(getattr(owner, name), rank))
             logits, kl = oracle(x)
         ((F.cross_entropy(logits, y) + BETA * kl.mean()) / 2).backward()
     return gradients(oracle.model)
@@ -49,7 +53,9 @@ def check_step(rank, model, wrap, accumulate=False):
         torch.manual_seed(step)
         with wrapped.no_sync() if step < len(batches) - 1 else nullcontext():
             criterion(wrapped(pair[rank][0]), pair[rank][1]).backward()
-    ours = {name: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for name, grad in gradients(model).items()}
+    ours = {
+        name: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for name, grad in gradients(model).items()
+    }
     assert_close(ours, oracle_gradients(oracle, batches), rtol=1e-3, atol=1e-5)
     criterion(wrapped(pair[rank][0]), pair[rank][1]).backward()  # DDP reports a missed parameter on the next step.
     assert_close(*gather(dict(model.named_buffers())), rtol=0, atol=0)

@@ -63,7 +63,10 @@ def modules(**children):
         (nn.Linear(4, 3), [""]),
         (nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 3), nn.LogSoftmax(1)), ["2"]),
         (modules(pre_classifier=nn.Linear(4, 4), classifier=nn.Linear(4, 4)), ["classifier"]),
-        (modules(body=nn.Linear(4, 4), colour_head=nn.Linear(4, 3), shape_head=nn.Linear(4, 5)), ["colour_head", "shape_head"]),
+        (
+            modules(body=nn.Linear(4, 4), colour_head=nn.Linear(4, 3), shape_head=nn.Linear(4, 5)),
+            ["colour_head", "shape_head"],
+        ),
         (modules(head_a=nn.Linear(4, 4), head_b=nn.Linear(4, 4)), ["head_a", "head_b"]),
         (modules(classifier=nn.Linear(4, 3), backbone=nn.Linear(4, 4)), ["classifier"]),
         (modules(fc=nn.Linear(4, 3), backbone=nn.Sequential(nn.Linear(9, 4))), ["fc"]),
@@ -80,7 +83,11 @@ def test_users_models(model, heads):
 def test_a_headless_model_needs_a_site():
     resnet = torchvision.models.resnet18()
     resnet.fc = nn.Identity()
-    for model in resnet, timm.create_model("test_vit", num_classes=0), timm.create_model("test_resnet", features_only=True):
+    for model in (
+        resnet,
+        timm.create_model("test_vit", num_classes=0),
+        timm.create_model("test_resnet", features_only=True),
+    ):
         with pytest.raises(ValueError, match="`before=` or `after=`"):
             mireg.attach(model)
     assert mireg.rate(mireg.attach(resnet, after="layer4")(torch.randn(2, 3, 32, 32))).shape == (2,)

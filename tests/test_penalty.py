@@ -78,10 +78,10 @@ def test_beta_by_layer():
 
 @pytest.mark.parametrize("told_by", ["mask", "target"])
 def test_extra_padding_changes_neither_the_penalty_nor_the_metric_nor_the_prior(kind, prior, told_by):
-    model, (x, y) = mireg.attach(Net(), kind, prior=prior), batch(3, 4)
-    padded = torch.cat([x, 50 * torch.randn(3, 2, 5)], 1), F.pad(y, (0, 2), value=-100)
+    model, plain = mireg.attach(Net(), kind, prior=prior), batch(3, 4)
+    padded = torch.cat([plain[0], 50 * torch.randn(3, 2, 5)], 1), F.pad(plain[1], (0, 2), value=-100)
     results = []
-    for twin, (x, y) in (deepcopy(model), (x, y)), (model, padded):
+    for twin, (x, y) in (deepcopy(model), plain), (model, padded):
         criterion, metric = penalty(twin), mireg.MutualInformation()
         with mireg.sampling(twin, False):
             for _ in range(2):
@@ -157,7 +157,9 @@ def train_on_digits(kind, epochs=12, **options):
 def test_raising_beta_lowers_the_information_and_the_default_is_safe(kind):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The bottleneck has collapsed")
-        (high, accuracy), (middle, _), (low, _) = (train_on_digits(kind, **o) for o in ({}, {"beta": 0.02}, {"beta": 0.1}))
+        (high, accuracy), (middle, _), (low, _) = (
+            train_on_digits(kind, **o) for o in ({}, {"beta": 0.02}, {"beta": 0.1})
+        )
     assert high > middle > low and accuracy > 0.85
 
 

@@ -62,7 +62,9 @@ def test_a_newer_format_is_refused():
         mireg.load(Net(), state)
 
 
-@pytest.mark.parametrize("name", [f"{kind}-{form}" for kind in ("gaussian", "lognormal", "rbm") for form in ("default", "latent")])
+@pytest.mark.parametrize(
+    "name", [f"{kind}-{form}" for kind in ("gaussian", "lognormal", "rbm") for form in ("default", "latent")]
+)
 def test_released_checkpoints_still_open(name):
     """The files are never regenerated. Each holds a `Net`, an input, and the logits and rates that it gave."""
     state = load_file(FIXTURES / f"format1-{name}.safetensors")

@@ -73,4 +73,8 @@ def _losses(
             raise ValueError("The loader must give class indices: as (inputs, targets) pairs, or under 'labels'.")
         draws = list(draw_logits(model, args, kwargs, samples))
         logits = torch.cat([logits for logits, _ in draws]).movedim(-1, 1)
-        yield F.cross_entropy(logits, target.long().expand(samples, *target.shape), reduction="none"), target, draws[0][1]
+        yield (
+            F.cross_entropy(logits, target.long().expand(samples, *target.shape), reduction="none"),
+            target,
+            draws[0][1],
+        )

@@ -23,7 +23,8 @@ class GaussianBottleneck(BuiltInBottleneck):
         latent_features: The width of the code.
         dim: The feature axis.
         prior: "marginal" (running moments of the code), "learned" or "standard" (N(0, 1)).
-        initial_noise: Where σ starts in the same-width form, relative to the root mean square. 1 is as loud as dropout 0.5.
+        initial_noise: Where σ starts in the same-width form, relative to the root mean square.
+            1 is as loud as dropout 0.5.
         bias: Whether the linear map to μ has a bias.
     """
 

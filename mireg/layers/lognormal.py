@@ -1,18 +1,14 @@
 """Multiplicative log-normal noise, also known as information dropout."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import checks
-from ..codes import LogNormalCode, SignedLogNormalCode
+from ..codes import LogNormalCode, SignedLogNormalCode, log_magnitude
 from ..priors import Prior
 from ..runtime import widen
 from .base import BuiltInBottleneck
 from .noise import NoiseLevel, bounded_std
-
-# Smaller magnitudes are raised to this one, which keeps the logarithm and its gradient finite.
-_TINY = 1e-18
 
 
 class LogNormalBottleneck(BuiltInBottleneck):
@@ -52,11 +48,9 @@ class LogNormalBottleneck(BuiltInBottleneck):
     def _encode(self, features: Tensor) -> LogNormalCode:
         if self.latent_features is not None:
             value = self._activation(features)
-            return LogNormalCode(value, (value + _TINY).log(), bounded_std(widen(self.noise(features)), self.max_std))
+            return LogNormalCode(value, log_magnitude(value), bounded_std(widen(self.noise(features)), self.max_std))
         features = widen(features)
-        scale = bounded_std(self.noise(features), self.max_std)
-        loc = torch.addcmul(features.abs().clamp_min(_TINY).log(), scale, scale, value=-0.5)
-        return SignedLogNormalCode(features, loc, scale)
+        return SignedLogNormalCode(features, bounded_std(self.noise(features), self.max_std))
 
     def _activation(self, features: Tensor) -> Tensor:
         return F.softplus(widen(self.encoder(features)))

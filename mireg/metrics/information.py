@@ -31,7 +31,14 @@ class _CodeMetric(InformationMetric):
     count: Tensor
 
     def __init__(
-        self, estimator: str, layer: str | None, unit: str, examples: int, seed: int, ignore_index: int | None, **kwargs: Any
+        self,
+        estimator: str,
+        layer: str | None,
+        unit: str,
+        examples: int,
+        seed: int,
+        ignore_index: int | None,
+        **kwargs: Any,
     ) -> None:
         checks.count("examples", examples, least=2)
         if not (layer is None or isinstance(layer, str)):

@@ -96,10 +96,16 @@ def test_gradient_checkpointing_around_deep_layers(kind):
 @pytest.mark.parametrize("name", ["BertForSequenceClassification", "LlamaForSequenceClassification"])
 def test_beside_lora(attach_first, name):
     config = peft.LoraConfig(task_type="SEQ_CLS", r=2)
-    model = peft.get_peft_model(mireg.attach(build(name)), config) if attach_first else mireg.attach(peft.get_peft_model(build(name), config))
+    model = (
+        peft.get_peft_model(mireg.attach(build(name)), config)
+        if attach_first
+        else mireg.attach(peft.get_peft_model(build(name), config))
+    )
     criterion = mireg.InformationPenalty(None, model)
     criterion.penalty(output := model(**inputs(name))).backward()
-    trained = [key for key, parameter in model.named_parameters() if parameter.grad is not None and parameter.grad.any()]
+    trained = [
+        key for key, parameter in model.named_parameters() if parameter.grad is not None and parameter.grad.any()
+    ]
     assert any("lora_B" in key for key in trained) and any("bottleneck" in key for key in trained)
     (call,) = output.logits._mireg_record.calls
     assert call.mask is None or call.mask.sum() == 8

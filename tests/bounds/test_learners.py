@@ -11,14 +11,20 @@ from benchmarks.jensen_shannon import gaussian_mean
 from mireg import bounds
 
 
-@pytest.mark.parametrize(("correlation", "expected"), [(0.1, 0.001258), (0.5, 0.036921), (-0.9, 0.214553), (0.99, 0.441368)])
+@pytest.mark.parametrize(
+    ("correlation", "expected"), [(0.1, 0.001258), (0.5, 0.036921), (-0.9, 0.214553), (0.99, 0.441368)]
+)
 def test_bivariate_normal(correlation, expected):
     joint, product = (
-        torch.distributions.MultivariateNormal(torch.zeros(2).double(), torch.tensor([[1, r], [r, 1]], dtype=torch.float64))
+        torch.distributions.MultivariateNormal(
+            torch.zeros(2).double(), torch.tensor([[1, r], [r, 1]], dtype=torch.float64)
+        )
         for r in (correlation, 0.0)
     )
     kl = torch.distributions.kl_divergence
-    assert bounds.normal_information(correlation) == pytest.approx((kl(joint, product).item(), kl(product, joint).item(), expected), abs=1e-6)
+    assert bounds.normal_information(correlation) == pytest.approx(
+        (kl(joint, product).item(), kl(product, joint).item(), expected), abs=1e-6
+    )
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,9 @@ from tests.metrics.test_report import FixedNoise
 def test_scale_and_constants():
     assert bounds.leading_scale(4, 100) == pytest.approx(0.2 * math.log(100))
     # With 14 / δ = e⁴ and 4πeS = e, the logarithms are whole numbers.
-    constants = bounds.theorem_constants(14 / math.e**4, classes=10, units=6, second_moment=0.25 / math.pi, rarest=math.e**-3)
+    constants = bounds.theorem_constants(
+        14 / math.e**4, classes=10, units=6, second_moment=0.25 / math.pi, rarest=math.e**-3
+    )
     assert constants == pytest.approx((3 * 2**0.5, 3, 6 * 10**0.5 * 3, math.e**2))
 
 

@@ -11,7 +11,7 @@ import mireg
 
 def test_latent_gaussian_variance_is_bounded():
     scale = mireg.GaussianBottleneck(4, 8).posterior(1e6 * torch.randn(100, 4)).scale
-    assert 1e-4 < scale.min() and scale.max() <= 2
+    assert scale.min() > 1e-4 and scale.max() <= 2
 
 
 def test_lognormal_noise_is_bounded_and_keeps_signs_and_zeros():
@@ -35,3 +35,9 @@ def test_lognormal_rate_matches_quadrature():
     q, p = stats.lognorm(posterior.scale.item(), scale=posterior.loc.exp().item()), stats.lognorm(1)
     expected = integrate.quad(lambda u: q.pdf(u) * (q.logpdf(u) - p.logpdf(u) + math.log(3)), 1e-3, 100)[0]
     assert abs(mireg.rate(layer(x)).item() - expected) < 1e-5
+
+
+def test_lognormal_passes_a_gradient_to_exact_zeros():
+    x = torch.zeros(3, 4, requires_grad=True)
+    mireg.LogNormalBottleneck(4)(x).sum().backward()
+    assert x.grad.min() > 0
