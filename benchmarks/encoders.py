@@ -1,6 +1,5 @@
 """The models and the recipes of the variational-classifiers paper, and one run of them."""
 
-from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 
@@ -18,7 +17,9 @@ from .data import Split
 class Recipe:
     """The defaults are the paper's. It does not give its input scaling, so pixels are in [0, 1]."""
 
-    inputs: str = "pixels"
+    centred: bool = False
+    mirror: bool = False
+    persistent: bool = False
     lr: float = 1e-3
     rbm_lr: float = 0.1
     epochs: int = 200
@@ -29,14 +30,14 @@ def classifier(backbone: list[nn.Module], layer: mireg.StochasticBottleneck, cla
     return mireg.track(nn.Sequential(*backbone, layer, nn.Linear(layer.out_features, classes)))
 
 
-def dense(encoder: str, features: int, real_inputs: bool = False) -> nn.Sequential:
+def dense(encoder: str, features: int) -> nn.Sequential:
     """Sections 5.1 to 5.3."""
     if encoder == "normal":
         return classifier([nn.Linear(features, 512), nn.ReLU()], mireg.GaussianBottleneck(512, 256, prior="standard"))
     if encoder == "lognormal":
         layer = mireg.LogNormalBottleneck(256, 256, prior="learned")
         return classifier([nn.Linear(features, 256), nn.Softplus()], layer)
-    rbm = mireg.BernoulliRBMBottleneck(features, 256, visible="gaussian" if real_inputs else "bernoulli")
+    rbm = mireg.BernoulliRBMBottleneck(features, 256)
     nn.init.normal_(rbm.weight, std=0.01)
     return classifier([], rbm)
 
@@ -56,19 +57,12 @@ def tabular() -> nn.Sequential:
     return classifier([nn.Linear(54, 50), nn.ReLU()], mireg.GaussianBottleneck(50, 35, prior="standard"), classes=7)
 
 
-def scaling(inputs: str, pixels: Tensor) -> Callable[[Tensor], Tensor]:
-    """A map from uint8 images to flat inputs, fitted on the training images."""
-    x = pixels.flatten(1) / 255
-    if inputs == "pixels":
-        return lambda images: images.flatten(1) / 255
-    mean = x.mean(0)
-    if inputs == "centred":
-        return lambda images: images.flatten(1) / 255 - mean
-    # "whitened": the leading principal components, each divided by the root of its standard deviation.
-    _, singular, directions = torch.svd_lowrank(x - mean, q=256, niter=3)
-    projection = directions / singular.sqrt()
-    projection /= ((x - mean) @ projection).std()
-    return lambda images: (images.flatten(1) / 255 - mean) @ projection
+def prepare(recipe: Recipe, train: Split, *others: Split) -> list[Split]:
+    """Turn uint8 images into flat inputs."""
+    if recipe.mirror:
+        train = Split(torch.cat([train.x, train.x.flip(-1)]), train.y.repeat(2))
+    mean = (train.x.flatten(1) / 255).mean(0) if recipe.centred else 0
+    return [split.map(lambda x: x.flatten(1) / 255 - mean) for split in (train, *others)]
 
 
 def fit(model: nn.Sequential, beta: float, data: Split, validation: Split, recipe: Recipe, bf16: bool) -> Row:
@@ -81,6 +75,7 @@ def fit(model: nn.Sequential, beta: float, data: Split, validation: Split, recip
             lr=recipe.rbm_lr,
             momentum=lambda epoch: 0.5 if epoch < 5 else 0.9,
             weight_decay=beta,
+            persistent=recipe.persistent,
             progress=False,
         )
         torch.set_float32_matmul_precision("highest")

@@ -44,7 +44,8 @@ def run_all(args: argparse.Namespace, results: Results) -> None:
         torch.manual_seed(seed)
         return fit(TASKS[task](args.data, seed), method, value, args.bf16)
 
-    for task, method in tqdm([(task, method) for task in args.tasks for method in methods_for(task)], unit="method"):
+    jobs = [(task, method) for task in args.tasks for method in methods_for(task)]
+    for task, method in tqdm(jobs, unit="method"):
         values = GRIDS[method]
         for seed in SEEDS:
             rows = [results.get(run, task=task, method=method, value=value, seed=seed) for value in values]

@@ -1,6 +1,7 @@
 """Attach to every timm, torchvision and transformers classifier, and check that no logit goes around a bottleneck.
 
-Models are built on the meta device, so the size of one costs nothing.
+Models are built on the meta device, so the size of one costs nothing. Of those that share a class and the names of
+their heads, only the first is run.
 """
 
 import warnings
@@ -22,6 +23,9 @@ from mireg.record import tensors
 from . import common
 
 CLASSES = 7
+ALIKE = "attached, with the layout of a verified one"
+UNRUN = "every class-output layer has a bottleneck; not run, as the stock model fails on the meta device"
+VERIFIED: set[tuple[type, tuple[str, ...]]] = set()
 
 
 def bypassed(model: nn.Module, *args: Any, **kwargs: Any) -> bool:
@@ -50,21 +54,29 @@ def check(build: Callable[[], tuple[nn.Module, dict[str, Tensor] | Tensor]]) -> 
         with torch.device("meta"):
             model, inputs = build()
     except Exception:
-        return "the stock model does not build"
+        return "not checked: the stock model does not build with default settings"
     try:
         mireg.attach(model.train())
     except ValueError as error:
         return "refused as headless" if "no classification head" in str(error) else f"failed: {error}"
+    scoring = [each for each in model.modules() if getattr(each, "out_features", 0) == CLASSES]
+    guarded = bool(scoring) and all(hasattr(each, "bottleneck") for each in scoring)
+    layout = type(model), tuple(mireg.bottlenecks(model))
+    if layout in VERIFIED:
+        return ALIKE
     args, kwargs = ((), inputs) if isinstance(inputs, dict) else ((inputs,), {})
     try:
         with torch.device("meta"):
-            return "failed: a logit goes around" if bypassed(model, *args, **kwargs) else "verified"
+            if bypassed(model, *args, **kwargs):
+                return "failed: a logit goes around"
+        VERIFIED.add(layout)
+        return "verified"
     except Exception as error:
         try:
             with torch.device("meta"):
                 mireg.detach(model)(*args, **kwargs)
         except Exception:
-            return "attached, but the stock model does not run on the meta device"
+            return UNRUN if guarded else "failed: a class-output layer has no bottleneck"
         return f"failed: {error}"[:200]
 
 
@@ -120,6 +132,10 @@ if __name__ == "__main__":
             )
             outcomes[name] = row["outcome"]
         for outcome, count in Counter(outcomes.values()).most_common():
-            listed = "" if outcome == "verified" else ", ".join(name for name in names if outcomes[name] == outcome)
+            listed = (
+                ""
+                if outcome in ("verified", ALIKE, UNRUN)
+                else ", ".join(name for name in names if outcomes[name] == outcome)
+            )
             rows.append([label, outcome, count, listed])
     common.publish(arguments, "registry", common.table(["library", "outcome", "models", "names"], rows))

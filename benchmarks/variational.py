@@ -14,7 +14,7 @@ import mireg
 
 from . import common, data
 from .common import Results, Row
-from .encoders import Recipe, dense, fit, outcome, scaling
+from .encoders import Recipe, dense, fit, outcome, prepare
 
 DATASETS, ENCODERS = ("mnist", "cifar10"), ("normal", "lognormal", "rbm")
 PAPER = dict(zip(product(DATASETS, ENCODERS), (0.951, 0.933, 0.936, 0.429, 0.446, 0.398), strict=True))
@@ -27,7 +27,7 @@ CHANGES: dict[tuple[str, str], dict[str, tuple[Row, tuple[float, ...]]]] = {}
 
 def recipe_for(dataset: str, encoder: str, change: str) -> Recipe:
     # On CIFAR-10's validation set, centred pixels did better than pixels in [0, 1]. The RBM needs the latter.
-    recipe = Recipe("centred" if dataset == "cifar10" and encoder != "rbm" else "pixels")
+    recipe = Recipe(centred=dataset == "cifar10" and encoder != "rbm")
     return recipe if change == "none" else replace(recipe, **CHANGES[dataset, encoder][change][0])
 
 
@@ -37,8 +37,7 @@ def run_all(args: argparse.Namespace, results: Results) -> None:
         pool, test = data.images(dataset, args.data)
         train, validation = pool.draw(seed, 5000, 2000)
         recipe = recipe_for(dataset, encoder, change)
-        scale = scaling(recipe.inputs, train.x)
-        train, validation, test = (split.map(scale) for split in (train, validation, test))
+        train, validation, test = prepare(recipe, train, validation, test)
         model = dense(encoder, train.x.shape[1])
         return {
             "bf16": args.bf16,

@@ -32,6 +32,11 @@ def find_heads(model: nn.Module) -> list[str]:
     first = next(iter(children), None)
     last = first if first == "fc" and _feeds_on_the_rest(model, children) else _last(children)
     main = [] if last is None else _within(last, children[last], several=False)
+    if not main and hasattr(model, "num_labels"):  # The head may be inside the backbone, as in Perceiver.
+        scoring = [
+            name for name, each in own_modules(model).items() if getattr(each, "out_features", 0) == model.num_labels
+        ]
+        main = scoring[-1:]
     return list(dict.fromkeys(heads + main)) if main else []
 
 

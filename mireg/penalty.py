@@ -85,11 +85,13 @@ class InformationPenalty(nn.Module):
         values = [float(f"{schedule.beta.item():.6g}") for schedule in self._schedules()]
         return values[0] if self._names is None else dict(zip(self._names, values, strict=True))
 
-    @beta.setter
-    def beta(self, value: float) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Not a property setter: nn.Module would go around one, and quietly keep a schedule as an unused child.
+        if name != "beta":
+            return super().__setattr__(name, value)
+        if self._names is not None or type(self.schedules[0]) is not Schedule or isinstance(value, (Schedule, Mapping)):
+            raise ValueError("Only a fixed β can be set, to a number. Build a new InformationPenalty for any other.")
         checks.non_negative("beta", value)
-        if self._names is not None or type(self.schedules[0]) is not Schedule:
-            raise ValueError("This β is set by a schedule or by layer. Build a new InformationPenalty to change it.")
         self._schedules()[0].beta.fill_(value)
 
     def forward(self, output: Any, target: Any, *args: Any, mask: Tensor | None = None, **kwargs: Any) -> Tensor:

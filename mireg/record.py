@@ -77,7 +77,7 @@ class Tracker:
         self.parameters = tuple(inspect.signature(module.forward).parameters)
         # Bound methods, unlike closures, follow the model through deepcopy and pickle.
         self.handles = [
-            module.register_forward_pre_hook(self.open),
+            module.register_forward_pre_hook(self.open, prepend=True),
             module.register_forward_hook(self.close, with_kwargs=True, always_call=True),
         ]
 

@@ -174,9 +174,10 @@ def mode(model: nn.Module, training: bool) -> Iterator[None]:
     """Switch the whole model, and give each module its own mode back afterwards."""
     modes = {module: module.training for module in model.modules()}
     try:
-        for module in modes:
-            vars(module)["training"] = training  # nn.Module.__setattr__ would be most of the cost.
+        model.train(training)
         yield
     finally:
+        model.train(modes[model])  # Not just the flags: LeViT, for one, drops a cache here.
         for module, was in modes.items():
-            vars(module)["training"] = was
+            if module.training != was:
+                module.training = was

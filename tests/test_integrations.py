@@ -11,6 +11,7 @@ import pytest
 import timm
 import torch
 import transformers
+from timm.optim import create_optimizer_v2
 from torchvision.utils import save_image
 
 import mireg
@@ -53,7 +54,7 @@ def test_timm(run):
 def test_timm_does_not_decay_a_learned_prior():
     model = mireg.attach(timm.create_model("test_vit"), prior="learned")
     for options in {}, {"layer_decay": 0.5}:
-        groups = timm.optim.create_optimizer_v2(model, "adamw", weight_decay=0.1, **options).param_groups
+        groups = create_optimizer_v2(model, "adamw", weight_decay=0.1, **options).param_groups
         (group,) = (g for g in groups if any(p is model.head.bottleneck.prior.bias for p in g["params"]))
         assert group["weight_decay"] == 0 and group.get("lr_scale", 1) == 1
 

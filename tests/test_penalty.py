@@ -181,3 +181,11 @@ def test_a_step_makes_no_host_synchronization(kind, prior, beta):
         metric.update(logits, y)
         criterion.step()
     assert model.body.weight.grad.is_meta
+
+
+def test_only_a_number_can_be_assigned_to_beta():
+    criterion = penalty(attached())
+    criterion.beta = 0.5
+    with pytest.raises(ValueError, match="Build a new"):
+        criterion.beta = mireg.AutoBeta()
+    assert criterion.beta == 0.5

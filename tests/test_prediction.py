@@ -72,3 +72,15 @@ def test_sampling_switches_the_noise_alone(kind):
     assert torch.equal(model(x), quiet)
     with pytest.raises(ValueError, match="samples"):
         mireg.predict(model, x, samples=0)
+
+
+def test_predict_leaves_no_eval_cache_in_a_training_model():
+    model = mireg.attach(timm.create_model("levit_128s", num_classes=3))
+    model.stem.eval()
+    mireg.predict(model, torch.randn(1, 3, 224, 224))
+    assert not any(getattr(module, "attention_bias_cache", None) for module in model.modules())
+    assert model.training and not model.stem.training
+
+
+def test_a_model_that_is_only_a_head():
+    assert mireg.predict(mireg.attach(nn.Linear(5, 3)), batch()[0]).rate.shape == (4,)

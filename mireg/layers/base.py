@@ -6,7 +6,7 @@ from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, kl_divergence
+from torch.distributions import Bernoulli, Distribution, kl_divergence
 
 from .. import checks
 from ..codes import Code, TableCode
@@ -89,7 +89,10 @@ class StochasticBottleneck(nn.Module):
         posterior = self.posterior(x)
         if (shape := (*posterior.batch_shape, *posterior.event_shape)) != expected:
             raise ValueError(f"{self.name}.posterior must have shape {expected}, got {shape}. Use `self.features(x)`.")
-        kl = widen(kl_divergence(posterior, self.prior().expand(posterior.batch_shape)))
+        prior = self.prior()
+        if isinstance(prior, Bernoulli):  # torch's KL does not broadcast this family.
+            prior = prior.expand(posterior.batch_shape)
+        kl = widen(kl_divergence(posterior, prior))
         return Call(self, _AnyCode(posterior), None, kl if posterior.event_shape else kl.sum(-1))
 
     def _exported(self, x: Tensor) -> Tensor:

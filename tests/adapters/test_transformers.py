@@ -154,3 +154,13 @@ def test_save_pretrained_and_reload(kind, name, shard, tmp_path):
     loaded = from_pretrained(type(model), tmp_path)
     assert_close(loaded.state_dict(), model.state_dict())
     assert_close(mireg.rate(loaded(**inputs(name))), mireg.rate(model(**inputs(name))))
+
+
+def test_peft_saves_a_bottleneck_that_was_attached_first(tmp_path):
+    name = "BertForSequenceClassification"
+    stock = build(name)
+    model = peft.get_peft_model(mireg.attach(deepcopy(stock)), peft.LoraConfig(task_type="SEQ_CLS", r=2))
+    mireg.rate(model(**inputs(name)))
+    model.eval().save_pretrained(tmp_path)
+    loaded = mireg.track(peft.PeftModel.from_pretrained(mireg.attach(stock), tmp_path))
+    assert_close(mireg.rate(loaded(**inputs(name))), mireg.rate(model(**inputs(name))))
