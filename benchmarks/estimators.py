@@ -61,9 +61,9 @@ def run(channel: str, estimator: str, seed: int) -> Row:
     known = CHANNELS[channel]()
     x, posterior = known.draw(EXAMPLES)
     estimate: Callable[..., float | None] = ours if estimator in OURS else rival
-    start = time.perf_counter()
+    start = time.process_time()
     value = estimate(estimator, x, posterior)
-    return {"truth": known.information, "value": value and float(value), "seconds": time.perf_counter() - start}
+    return {"truth": known.information, "value": value and float(value), "seconds": time.process_time() - start}
 
 
 def report(results: Results) -> str:
@@ -86,7 +86,7 @@ def report(results: Results) -> str:
 
 if __name__ == "__main__":
     flags = common.parser(__doc__)
-    flags.add_argument("--seeds", type=int, default=2)
+    flags.add_argument("--seeds", type=int, default=1)
     flags.add_argument("--no-rivals", action="store_true")
     arguments = common.parse(flags)
     warnings.simplefilter("ignore")

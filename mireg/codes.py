@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Distribution, LogNormal, Normal
 
 from .distributions import SignedLogNormal
-from .formulas import bernoulli_kl, normal_kl
+from .formulas import TINY, BernoulliKL, MagnitudeKL, NormalKL, evaluate, log_mean
 from .runtime import no_autocast, process_rank
 
 # No prior gives an outcome less than this probability, so every rate is finite.
@@ -87,7 +87,7 @@ class NormalCode(TableCode):
         return self.loc
 
     def kl(self, table: Tensor) -> tuple[Tensor, list[Tensor]]:
-        kl, spread = normal_kl(self.loc, self.scale, *table.unbind())
+        kl, spread = evaluate(NormalKL, self.loc, self.scale, *table.unbind())
         return kl, [self.loc, spread]
 
     @staticmethod
@@ -99,8 +99,8 @@ class NormalCode(TableCode):
 class LogNormalCode(NormalCode):
     """A normal code in the logarithm. `value` is the output without noise."""
 
-    def __init__(self, value: Tensor, loc: Tensor, scale: Tensor) -> None:
-        super().__init__(loc, scale)
+    def __init__(self, value: Tensor, scale: Tensor) -> None:
+        super().__init__((value + TINY).log(), scale)
         self.value = value
 
     @staticmethod
@@ -117,7 +117,7 @@ class LogNormalCode(NormalCode):
         return self.value
 
 
-class SignedLogNormalCode(LogNormalCode):
+class SignedLogNormalCode(TableCode):
     """Rows: mean and variance of the log-magnitude, then the probabilities of −1, 0 and 1.
 
     The noise leaves the sign alone, so the sign is charged in full, and a zero is charged nothing more.
@@ -126,9 +126,8 @@ class SignedLogNormalCode(LogNormalCode):
     rows = 5
 
     def __init__(self, value: Tensor, scale: Tensor) -> None:
-        # Less α²/2, so that the mean of the code is the value.
-        super().__init__(value, log_magnitude(value.abs()).addcmul_(scale, scale, value=-0.5), scale)
-        self.sign = value.detach().sign()
+        self.value = value
+        self.scale = self.anchor = scale
 
     @staticmethod
     def table(free: Tensor) -> Tensor:
@@ -139,30 +138,32 @@ class SignedLogNormalCode(LogNormalCode):
         return SignedLogNormal(table[0], table[1].sqrt(), _smooth(table[2:], 3).T)
 
     def distribution(self) -> Distribution:
-        return SignedLogNormal(self.loc, self.scale, F.one_hot(self.sign.long() + 1, 3).to(self.loc.dtype))
+        signs = F.one_hot(self.value.sign().long() + 1, 3).to(self.value.dtype)
+        return SignedLogNormal(log_mean(self.value, self.scale), self.scale, signs)
 
     def sample(self) -> Tensor:
         # Through the value, not its logarithm, so that an exact zero still gets a gradient.
         noise = _own(torch.randn_like(self.scale)).sub_(self.scale, alpha=0.5)
         return (self.scale * noise).exp_() * self.value
 
+    def centre(self) -> Tensor:
+        return self.value
+
     def kl(self, table: Tensor) -> tuple[Tensor, list[Tensor]]:
-        loc, variance = table[0], table[1]
-        live = self.sign.abs()
-        # A zero takes the prior's own moments, so its KL vanishes.
-        filled = torch.lerp(loc, self.loc, live)
-        kl, spread = normal_kl(filled, torch.lerp(variance.sqrt(), self.scale, live), loc, variance)
+        kl, loc, spread = evaluate(MagnitudeKL, self.value, self.scale, table[0], table[1])
+        sign = self.value.detach().sign()
+        live = sign.abs()
         negative, zero, positive = _smooth(table[2:], 3).log()
-        with no_autocast(live):
-            signs = self.sign @ ((positive - negative) / 2) + live @ ((positive + negative) / 2 - zero) + zero.sum()
-        return kl - signs, [filled, spread, self.sign, live]
+        with no_autocast(sign):
+            log_signs = sign @ ((positive - negative) / 2) + live @ ((positive + negative) / 2 - zero) + zero.sum()
+        return kl - log_signs, [loc, spread, sign, live]
 
     @staticmethod
     def refit(means: Tensor, table: Tensor) -> Tensor:
-        filled, spread, sign, live = means
-        share = live.clamp_min(1e-3)  # Takes out what the zeros were filled with.
-        loc, variance = table[0] + (filled - table[0]) / share, table[1] * (1 + (spread - 1) / share).clamp_min(1e-6)
-        return torch.stack([loc, variance, (live - sign) / 2, 1 - live, (live + sign) / 2])
+        loc, spread, sign, live = means
+        # A unit that was zero throughout keeps its moments.
+        moments = torch.where(live > 0, torch.stack([loc, spread * table[1]]) / live, table[:2])
+        return torch.cat([moments, torch.stack([(live - sign) / 2, 1 - live, (live + sign) / 2])])
 
 
 class BernoulliCode(TableCode):
@@ -194,12 +195,7 @@ class BernoulliCode(TableCode):
         return self.probs
 
     def kl(self, table: Tensor) -> tuple[Tensor, list[Tensor]]:
-        return bernoulli_kl(self.logits, self.probs, _smooth(table[0], 2)), [self.probs]
-
-
-def log_magnitude(magnitude: Tensor) -> Tensor:
-    """The offset is below float32's resolution above 1e-10. It keeps the logarithm and its gradient finite."""
-    return (magnitude + 1e-18).log()
+        return evaluate(BernoulliKL, self.logits, self.probs, _smooth(table[0], 2))[0], [self.probs]
 
 
 def _smooth(probs: Tensor, outcomes: int) -> Tensor:

@@ -51,7 +51,8 @@ class StochasticBottleneck(nn.Module):
 
     def features(self, x: Tensor) -> Tensor:
         """Check the width of `x`, and move its feature axis to the end."""
-        if not exporting(x) and (x.ndim < 2 or self.dim >= x.ndim or x.shape[self.dim] != self.in_features):
+        traced = isinstance(x, torch.fx.Proxy) or torch.jit.is_tracing()  # A trace cannot branch on a shape.
+        if not traced and (x.ndim < 2 or not -x.ndim < self.dim < x.ndim or x.shape[self.dim] != self.in_features):
             raise ValueError(
                 f"{self.name} expects a batch with {self.in_features} features on axis {self.dim}, got shape "
                 f"{tuple(x.shape)}. Set `in_features` and `dim`, or give `attach` an `example_input`."

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import checks
-from ..codes import LogNormalCode, SignedLogNormalCode, log_magnitude
+from ..codes import LogNormalCode, SignedLogNormalCode
 from ..priors import Prior
 from ..runtime import widen
 from .base import BuiltInBottleneck
@@ -47,8 +47,7 @@ class LogNormalBottleneck(BuiltInBottleneck):
 
     def _encode(self, features: Tensor) -> LogNormalCode:
         if self.latent_features is not None:
-            value = self._activation(features)
-            return LogNormalCode(value, log_magnitude(value), bounded_std(widen(self.noise(features)), self.max_std))
+            return LogNormalCode(self._activation(features), bounded_std(widen(self.noise(features)), self.max_std))
         features = widen(features)
         return SignedLogNormalCode(features, bounded_std(self.noise(features), self.max_std))
 
