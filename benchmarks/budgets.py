@@ -14,7 +14,7 @@ NAMES = "frozen", "scratch", "forest"
 
 
 def final_rate(task: str, nats: float) -> common.Row:
-    """The mean training rate over the last of about 1,000 steps' epochs, at a constant learning rate."""
+    """The mean training rate in the last epoch of 1,000 steps, at a constant learning rate."""
     torch.manual_seed(0)
     job = TASKS[task](arguments.data, 0)
     model = mireg.attach(nn.Sequential(job.backbone, nn.Linear(job.width, job.classes)))
@@ -30,10 +30,14 @@ def final_rate(task: str, nats: float) -> common.Row:
     return {"rate": sum(rates[-batches:]) / batches, "beta": criterion.beta}
 
 
+def cell(row: common.Row) -> str:
+    return f"{row['rate']:.1f}" + (
+        " (β at its cap)" if row["beta"] >= 1 else " (β near 0)" if row["beta"] < 1e-5 else ""
+    )
+
+
 if __name__ == "__main__":
     arguments = common.parse(common.parser(__doc__))
     results = common.Results(arguments.results, "budgets")
-    rows = [
-        [name, *(f"{results.get(final_rate, task=name, nats=n)['rate']:.2f}" for n in BUDGETS)] for name in tqdm(NAMES)
-    ]
+    rows = [[name, *(cell(results.get(final_rate, task=name, nats=n)) for n in BUDGETS)] for name in tqdm(NAMES)]
     common.publish(arguments, "budgets", common.table(["task", *(f"{nats} nats" for nats in BUDGETS)], rows))

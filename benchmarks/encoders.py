@@ -19,7 +19,7 @@ class Recipe:
 
     centred: bool = False
     mirror: bool = False
-    persistent: bool = False
+    steps: int = 1
     lr: float = 1e-3
     rbm_lr: float = 0.1
     epochs: int = 200
@@ -75,7 +75,7 @@ def fit(model: nn.Sequential, beta: float, data: Split, validation: Split, recip
             lr=recipe.rbm_lr,
             momentum=lambda epoch: 0.5 if epoch < 5 else 0.9,
             weight_decay=beta,
-            persistent=recipe.persistent,
+            steps=recipe.steps,
             progress=False,
         )
         torch.set_float32_matmul_precision("highest")

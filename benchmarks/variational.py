@@ -22,7 +22,12 @@ PAPER = dict(zip(product(DATASETS, ENCODERS), (0.951, 0.933, 0.936, 0.429, 0.446
 BETAS = {"normal": (1e-4, 1e-3, 1e-2, 0.1, 0.3, 1.0), "rbm": (1e-5, 1e-4, 1e-3, 1e-2, 0.03, 0.1)}
 BETAS["lognormal"] = BETAS["normal"]
 # Departures from the paper's recipe, where that falls short: the settings, and the values of λ tried.
-CHANGES: dict[tuple[str, str], dict[str, tuple[Row, tuple[float, ...]]]] = {}
+CHANGES: dict[tuple[str, str], dict[str, tuple[Row, tuple[float, ...]]]] = {
+    ("mnist", "rbm"): {"CD-5, 100 epochs": ({"steps": 5, "epochs": 100}, (1e-4,))},
+    ("cifar10", "normal"): {"mirrored copies, 20 epochs": ({"mirror": True, "epochs": 20}, (1e-3,))},
+    ("cifar10", "lognormal"): {"mirrored copies, 20 epochs": ({"mirror": True, "epochs": 20}, (1e-4,))},
+    ("cifar10", "rbm"): {"learning rate 0.01, 100 epochs": ({"rbm_lr": 0.01, "epochs": 100}, (1e-4,))},
+}
 
 
 def recipe_for(dataset: str, encoder: str, change: str) -> Recipe:

@@ -1,6 +1,6 @@
 """Fine-tune a pretrained timm model with and without a bottleneck, and compare the two.
 
-By default it learns scikit-learn's digits from 300 images, of which 20% have a random label.
+By default it learns scikit-learn's digits from 300 images.
 """
 
 import argparse
@@ -22,14 +22,11 @@ import mireg
 NORMALIZE = transforms.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
 
 
-def digits(size: int, label_noise: float) -> tuple[list[Dataset], int]:
+def digits(size: int) -> tuple[list[Dataset], int]:
     x, y = map(torch.tensor, load_digits(return_X_y=True))
     order = torch.randperm(len(y))
     x = NORMALIZE(F.interpolate(x[order].float().view(-1, 1, 8, 8) / 16, size, mode="bilinear").expand(-1, 3, -1, -1))
     y = y[order]
-    y[:500] = torch.where(
-        torch.rand(500) < label_noise, torch.randint(10, (500,)), y[:500]
-    )  # The test labels stay true.
     return [TensorDataset(x[rows], y[rows]) for rows in (slice(300), slice(300, 500), slice(500, None))], 10
 
 
@@ -65,7 +62,7 @@ def fine_tune(
         criterion = mireg.InformationPenalty(criterion, model, mireg.AutoBeta() if args.beta is None else args.beta)
         information = mireg.MutualInformation()
     loader = DataLoader(train, 32, shuffle=True, drop_last=True)
-    optimizer = torch.optim.AdamW(model.parameters(), args.lr)
+    optimizer = torch.optim.AdamW(model.parameters(), args.lr, fused=True)
     cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs * len(loader))
     history = []
     for _ in (bar := tqdm(range(args.epochs), "with mireg" if bottleneck else "plain     ", unit="epoch")):
@@ -89,9 +86,7 @@ def fine_tune(
 
 def main(args: argparse.Namespace) -> None:
     torch.manual_seed(args.seed)
-    (train, validation, test), classes = (
-        folder(args.images, args.size) if args.images else digits(args.size, args.label_noise)
-    )
+    (train, validation, test), classes = folder(args.images, args.size) if args.images else digits(args.size)
     runs = {"plain": fine_tune(args, train, validation, classes, False)}
     runs["with mireg"] = model, history = fine_tune(args, train, validation, classes, True)
     scores = [evaluate(each, test, args.device) for each, _ in runs.values()]
@@ -121,9 +116,8 @@ if __name__ == "__main__":
     flags.add_argument("--beta", type=float, help="a fixed β instead of AutoBeta")
     flags.add_argument("--images", type=Path, help="your own images, in one subfolder for each class")
     flags.add_argument("--size", type=int, default=32, help="the side of the images, in pixels")
-    flags.add_argument("--label-noise", type=float, default=0.2, help="the share of digits with a random label")
-    flags.add_argument("--epochs", type=int, default=20)
-    flags.add_argument("--lr", type=float, default=1e-3)
+    flags.add_argument("--epochs", type=int, default=15)
+    flags.add_argument("--lr", type=float, default=3e-3)
     flags.add_argument("--seed", type=int, default=0)
     flags.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     flags.add_argument("--plot", type=Path, default=Path("quickstart.png"))

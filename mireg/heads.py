@@ -1,6 +1,7 @@
 """Find the layers that produce class logits, by rules that hold across model libraries."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -92,9 +93,11 @@ def _timm_heads(model: Any) -> list[str]:
     modules = own_modules(model)
     listed = model.pretrained_cfg.get("classifier") or ()
     names = [name for name in ([listed] if isinstance(listed, str) else listed) if name in modules]
-    returned = model.get_classifier()
-    returned = returned if isinstance(returned, tuple) else (returned,)
-    names += [name for name, module in modules.items() if module in returned]
+    with suppress(AttributeError):  # Some families raise it when they have no head.
+        returned = model.get_classifier()
+        returned = returned if isinstance(returned, tuple) else (returned,)
+        names += [name for name, module in modules.items() if module in returned]
     names += [name for name in _children(model) if "aux" in name.lower()]
     heads = dict.fromkeys(head for name in names for head in _within(name, modules[name], several=True))
-    return [head for head in heads if affine_widths(modules[head])[1] == model.num_classes]
+    # A head that was replaced by hand no longer has `num_classes` outputs.
+    return [head for head in heads if affine_widths(modules[head])[1] == model.num_classes] or list(heads)

@@ -24,7 +24,7 @@ def find_calls(tensor: Tensor, layers: Collection[nn.Module] = ()) -> list[list[
     record = _tag(tensor)
     searchable = not torch.compiler.is_compiling() and tensor.grad_fn is not None
     segments: Segments = ()
-    if record is not None and (_complete(record, layers) or not searchable):
+    if record is not None and not (searchable and _missing(record, layers)):
         segments = ((record,),)
     elif searchable:
         segments = _search(tensor.grad_fn, layers)
@@ -57,10 +57,10 @@ def _tag(tensor: Tensor) -> Record | None:
     return record if isinstance(record, Record) else None
 
 
-def _complete(record: Record, layers: Collection[nn.Module]) -> bool:
-    """Whether the search may stop here: otherwise a wanted layer may have run in an earlier module."""
+def _missing(record: Record, layers: Collection[nn.Module]) -> list[nn.Module]:
+    """The wanted layers that did not run in this forward. They may have run in a module that came before it."""
     ran = [call.layer for call in record.calls]
-    return record.whole and all(layer in ran for layer in layers)
+    return [layer for layer in layers if layer not in ran]
 
 
 def _search(root: Any, layers: Collection[nn.Module]) -> Segments:
@@ -75,23 +75,37 @@ def _search(root: Any, layers: Collection[nn.Module]) -> Segments:
     while stack:
         node = stack[-1]
         own = node.metadata.get(KEY) or compiled.get(node)
-        parents = [] if own and _complete(own, layers) else [parent for parent, _ in node.next_functions]
-        if waiting := [parent for parent in parents if parent not in found]:
+        if own and own.whole:
+            found[stack.pop()] = ((own, *_earlier(node, _missing(own, layers))),)
+        elif waiting := [parent for parent, _ in node.next_functions if parent not in found]:
             stack += waiting
-            continue
-        branches = [found[parent] for parent in parents]
-        found[stack.pop()] = _join(node, [*branches, ((own,),)] if own else branches, concatenates=not own)
+        else:
+            branches = [found[parent] for parent, _ in node.next_functions]
+            found[stack.pop()] = _join(node, [*branches, ((own,),)] if own else branches)
     return found[root]
 
 
-def _join(node: Any, branches: list[Segments], concatenates: bool) -> Segments:
+def _earlier(node: Any, layers: list[nn.Module]) -> list[Record]:
+    """The calls of `layers` anywhere behind `node`."""
+    records, seen, stack = [], {None}, [node] if layers else []
+    while stack:
+        for parent, _ in stack.pop().next_functions:
+            if parent not in seen:
+                seen.add(parent)
+                stack.append(parent)
+                calls = parent.metadata[KEY].calls if KEY in parent.metadata else []
+                records += [Record([call], whole=False) for call in calls if call.layer in layers]
+    return records
+
+
+def _join(node: Any, branches: list[Segments]) -> Segments:
     distinct = list(dict.fromkeys(branch for branch in branches if branch))
     if not distinct:
         return ()
     name = node.name()
-    if concatenates and name.startswith(_REORDERING):
+    if name.startswith(_REORDERING):
         raise RuntimeError(f"The rows of this output were picked, reordered or gathered ({name}). {EXPLICIT_WAY}")
-    if concatenates and name.startswith("CatBackward") and node._saved_dim == 0:
+    if name.startswith("CatBackward") and node._saved_dim == 0:
         if not all(branches):
             raise RuntimeError(f"Part of this concatenation carries no rate. {EXPLICIT_WAY}")
         return sum(branches, ())

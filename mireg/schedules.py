@@ -109,9 +109,9 @@ class TargetRate(_Stepped):
     def step(self, validation_loss: float | Tensor | None) -> None:
         rate, _ = self._advance()
         # A PI controller in logarithms. The rate lags β by many steps, so the integral alone would oscillate.
-        error = (rate.clamp_min(0) / self.nats).log().clamp(-1, 1)
-        self.integral.add_(error.nan_to_num(), alpha=0.03).clamp_(*self.limits)
-        beta = (self.integral + 2 * error).clamp(*self.limits).exp()
+        error = (rate.clamp_min(0) / self.nats).log().clamp(-0.5, 0.5)
+        self.integral.add_(error.nan_to_num(), alpha=0.04).clamp_(*self.limits)
+        beta = (self.integral + 6 * error).clamp(*self.limits).exp()
         self.beta.copy_(torch.where(error.isnan(), self.beta, beta))
 
 

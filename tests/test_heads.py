@@ -86,8 +86,16 @@ def test_a_headless_model_needs_a_site():
     for model in (
         resnet,
         timm.create_model("test_vit", num_classes=0),
+        timm.create_model("efficientvit_m0", num_classes=0),
         timm.create_model("test_resnet", features_only=True),
     ):
         with pytest.raises(ValueError, match="`before=` or `after=`"):
             mireg.attach(model)
     assert mireg.rate(mireg.attach(resnet, after="layer4")(torch.randn(2, 3, 32, 32))).shape == (2,)
+
+
+@pytest.mark.parametrize("classes", [0, 1000])
+def test_a_timm_head_that_was_replaced_by_hand(classes):
+    model = timm.create_model("test_resnet", num_classes=classes)
+    model.fc = nn.Sequential(nn.Linear(96, 8), nn.ReLU(), nn.Linear(8, 3))
+    assert find_heads(model) == ["fc.2"]

@@ -322,3 +322,14 @@ def test_memory_is_flat_without_the_garbage_collector(kind, use):
         assert len(calls) == 1 and isinstance(next(iter(calls)), Call)
     finally:
         gc.enable()
+
+
+def test_a_layer_that_did_not_run_leaves_the_models_own_indexing_alone(kind):
+    model, (x, y) = attached(kind, Wrapping()), batch()
+    model.spare = FAMILIES[kind](6)
+    criterion = penalty(model)
+
+    def ours():
+        return criterion(model(x, lambda features, logits: logits[torch.arange(4)].clone()), y)
+
+    agree(model, ours, lambda oracle: oracle.loss(x, y))
