@@ -26,7 +26,10 @@ CHANGES: dict[tuple[str, str], dict[str, tuple[Row, tuple[float, ...]]]] = {
     ("mnist", "rbm"): {"CD-5, 100 epochs": ({"steps": 5, "epochs": 100}, (1e-4,))},
     ("cifar10", "normal"): {"mirrored copies, 20 epochs": ({"mirror": True, "epochs": 20}, (1e-3,))},
     ("cifar10", "lognormal"): {"mirrored copies, 20 epochs": ({"mirror": True, "epochs": 20}, (1e-4,))},
-    ("cifar10", "rbm"): {"learning rate 0.01, 100 epochs": ({"rbm_lr": 0.01, "epochs": 100}, (1e-4,))},
+    ("cifar10", "rbm"): {
+        "learning rate 0.01, 100 epochs": ({"rbm_lr": 0.01, "epochs": 100}, (1e-4,)),
+        "that rate, mirrored copies, 40 epochs": ({"rbm_lr": 0.01, "mirror": True, "epochs": 40}, (1e-4,)),
+    },
 }
 
 
@@ -77,6 +80,8 @@ def draw_sweep(rows: list[Row], title: str, gap_axes: pyplot.Axes, information_a
     roots = {name: curves[key].clamp_min(0).sqrt() for name, key in names.items()}
     mireg.plot.sweep(curves["beta"], roots, xlabel="λ", ylabel="√I", ax=information_axes)
     gap_axes.set_title(title)
+    if not information_axes.get_subplotspec().is_first_col():
+        information_axes.get_legend().remove()
 
 
 def correlations(rows: list[Row]) -> list[str]:
@@ -111,7 +116,7 @@ def report(args: argparse.Namespace, results: Results) -> None:
             curves = means(rows)
             a, b, _ = mireg.bounds.tightest_fit(curves["paper_kl"], curves["gap"])
             bound = curves["train_risk"] + a * curves["paper_kl"].sqrt() + b
-            lines = {"test risk": curves["test_risk"], f"training risk + {a:.3f} √I + {b:.2f}": bound}
+            lines = {"test risk": curves["test_risk"], f"training risk + {a:.3f} √I {b:+.2f}": bound}
             mireg.plot.sweep(curves["beta"], lines, xlabel="λ", ylabel="nats", ax=fit_axes[column]).set_title(encoder)
         if (dataset, encoder) == ("mnist", "normal"):
             for beta, kl, upper, lower in zip(
