@@ -45,7 +45,7 @@ class LogNormalBottleneck(BuiltInBottleneck):
             self.encoder = nn.Linear(in_features, latent_features)
             self.noise = nn.Linear(in_features, latent_features)
 
-    def _encode(self, features: Tensor) -> LogNormalCode:
+    def _encode(self, features: Tensor) -> LogNormalCode | SignedLogNormalCode:
         if self.latent_features is not None:
             return LogNormalCode(self._activation(features), bounded_std(widen(self.noise(features)), self.max_std))
         features = widen(features)
