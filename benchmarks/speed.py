@@ -30,13 +30,13 @@ def timed(run: Callable[[], Any]) -> float:
 
 
 def interleave(runs: list[Callable[[], Any]], seconds: float) -> list[float]:
-    """Median times. The first round warms up and sets the number of rounds, and the order alternates."""
+    """Median times. The first round warms up, the order alternates, and a very slow case is timed once."""
     first = [timed(run) for run in runs]
-    if sum(first) > 5 * seconds and sum(first := [timed(run) for run in runs]) > 5 * seconds:
+    if sum(first) > 2 * seconds and sum(first := [timed(run) for run in runs]) > 2 * seconds:
         return first
     times: list[list[float]] = [[] for _ in runs]
     order, end = list(range(len(runs))), time.perf_counter() + seconds
-    while len(times[0]) < 11 or time.perf_counter() < end:
+    while len(times[0]) < 21 or time.perf_counter() < end:
         for at in order:
             times[at].append(timed(runs[at]))
         order.reverse()
@@ -60,7 +60,9 @@ def memory(run: Callable[[], Any]) -> tuple[int, int]:
     events = sorted(
         (e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
     )
-    return max(accumulate(size for _, size in events), default=0), sum(saved.values())
+    # From the lowest point so far, because a step starts by freeing the last one's gradients.
+    rise = accumulate((size for _, size in events), lambda height, size: max(height + size, 0), initial=0)
+    return max(rise), sum(saved.values())
 
 
 def import_times() -> tuple[float, float]:

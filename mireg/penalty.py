@@ -177,7 +177,7 @@ class InformationPenalty(nn.Module):
             if training:
                 schedule.observe(means[-1], loss)
         rate = sum(means[1:], means[0])
-        vars(self).update(rate=rate, task_loss=loss)
+        self.rate, self.task_loss = rate, loss
         if training:
             self._synchronize_priors()
             if loss is not None and not torch.compiler.is_compiling():
