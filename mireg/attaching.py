@@ -35,7 +35,7 @@ def attach(
 ) -> Model:
     """Add a bottleneck in front of every classification head, or at the sites that you name.
 
-    Attach first. Then load a checkpoint, and then build the optimizer, an EMA copy, DDP or a compiled model.
+    Attach before you build the optimizer, the penalty, an EMA copy, DDP or a compiled model.
     If attaching fails, the model is as it was.
 
     Args:
