@@ -49,8 +49,7 @@ def attach(
             and proves that each layer runs.
         **layer_options: Keywords for the layer, such as `prior`, `dim` or `in_features`.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected the model, an nn.Module, got {type(model).__name__}.")
+    checks.module(model)
     if any("_orig_mod" in each._modules or each._compiled_call_impl is not None for each in model.modules()):
         raise ValueError("This model is compiled, and compiled code would skip a new layer. Attach, then compile.")
     if latent_features is not None:
@@ -96,10 +95,15 @@ def detach(model: Model) -> Model:
     return model
 
 
+def _class_of(kind: str | type[StochasticBottleneck]) -> type[StochasticBottleneck]:
+    if isinstance(kind, type) and issubclass(kind, StochasticBottleneck):
+        return kind
+    checks.one_of("kind", kind, KINDS)
+    return KINDS[kind]
+
+
 def _check_options(kind: str | type[StochasticBottleneck], options: dict[str, Any]) -> None:
-    if not (isinstance(kind, type) and issubclass(kind, StochasticBottleneck)):
-        checks.one_of("kind", kind, KINDS)
-    parameters = inspect.signature(KINDS[kind] if isinstance(kind, str) else kind).parameters
+    parameters = inspect.signature(_class_of(kind)).parameters
     if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
         for name in options:
             checks.one_of("option", name, ("before", "after", "example_input", *parameters))
@@ -119,7 +123,7 @@ def place(model: nn.Module, site: Site, kind: str | type[StochasticBottleneck], 
     key = "bottleneck" if site.side == "before" else "bottleneck_after"
     while hasattr(host, key):
         key += "_"
-    layer_class = KINDS[kind] if isinstance(kind, str) else kind
+    layer_class = _class_of(kind)
     layer = layer_class(**options)
     # Defaults are saved too, so that a checkpoint does not depend on those of the release that opens it.
     defaults = {name: each.default for name, each in inspect.signature(layer_class).parameters.items()}

@@ -4,6 +4,13 @@ import math
 from collections.abc import Collection
 from numbers import Integral
 
+from torch import nn
+
+
+def module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected the model, an nn.Module, got {type(model).__name__}.")
+
 
 def one_of(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:

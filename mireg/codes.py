@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Distribution, LogNormal, Normal
 
 from .distributions import SignedLogNormal
-from .formulas import TINY, BernoulliKL, MagnitudeKL, NormalKL, evaluate, log_mean
+from .formulas import TINY, BernoulliKL, LogNormalSample, MagnitudeKL, NormalKL, log_mean
+from .fusing import evaluate
 from .runtime import no_autocast, process_rank
 
 # No prior gives an outcome less than this probability, so every rate is finite.
@@ -142,17 +143,13 @@ class SignedLogNormalCode(TableCode):
         return SignedLogNormal(log_mean(self.value, self.scale), self.scale, signs)
 
     def sample(self) -> Tensor:
-        # Through the value, not its logarithm, so that an exact zero still gets a gradient.
-        noise = _own(torch.randn_like(self.scale)).sub_(self.scale, alpha=0.5)
-        return (self.scale * noise).exp_() * self.value
+        return evaluate(LogNormalSample, self.value, self.scale, _own(torch.randn_like(self.scale)))
 
     def centre(self) -> Tensor:
         return self.value
 
     def kl(self, table: Tensor) -> tuple[Tensor, list[Tensor]]:
-        kl, loc, spread = evaluate(MagnitudeKL, self.value, self.scale, table[0], table[1])
-        sign = self.value.detach().sign()
-        live = sign.abs()
+        kl, loc, spread, sign, live = evaluate(MagnitudeKL, self.value, self.scale, table[0], table[1])
         negative, zero, positive = _smooth(table[2:], 3).log()
         with no_autocast(sign):
             log_signs = sign @ ((positive - negative) / 2) + live @ ((positive + negative) / 2 - zero) + zero.sum()

@@ -2,10 +2,9 @@
 
 import warnings
 
-import torch
 from torch import Tensor
 
-from .formulas import entropy
+from .formulas import class_logits, entropy
 
 _EVERY = 50
 
@@ -23,10 +22,8 @@ class CollapseWatch:
             return
         # The verdict is read one look later, when its copy has long arrived, so the device is never waited for.
         self.strikes = self.strikes + 1 if self.pending else 0
-        logits = logits.detach().float()
         # A model that ignores its input predicts the class frequencies, and their entropy is its loss.
-        classes = logits if logits.shape[1] > 1 else torch.cat([logits, torch.zeros_like(logits)], 1)
-        chance = entropy(classes.softmax(1).mean(0))
+        chance = entropy(class_logits(logits.detach().float()).softmax(1).mean(0))
         self.pending = ((rate < 0.5) & (loss > 0.9 * chance)).to("cpu", non_blocking=True)
         if self.strikes == 2:
             warnings.warn(

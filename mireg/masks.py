@@ -34,6 +34,11 @@ def labelled(target: Any, ignore_index: int | None) -> Tensor | None:
     return target != ignore_index
 
 
+def by_example(mask: Tensor) -> Tensor:
+    """The examples with a position that counts."""
+    return mask.flatten(1).any(1) if mask.ndim > 1 else mask
+
+
 def check_mask(mask: Tensor, calls: list["Call"], examples: int) -> None:
     shapes = {(examples,), *((examples, *call.shape[1:]) for call in calls)}
     if tuple(mask.shape) not in shapes:
@@ -49,7 +54,6 @@ def combine(call: "Call", mask: Tensor | None, labels: Tensor | None, last: bool
             if by_position and extra.numel() == call.shape.numel():
                 extra = extra.reshape(call.shape)
             else:
-                by_example = extra.flatten(1).any(1) if extra.ndim > 1 else extra
-                extra = by_example.reshape(call.shape[0], *[1] * (len(call.shape) - 1)).expand(call.shape)
+                extra = by_example(extra).reshape(call.shape[0], *[1] * (len(call.shape) - 1)).expand(call.shape)
             kept = extra if kept is None else kept & extra
     return kept

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import checks
-from .formulas import entropy
+from .formulas import class_logits, entropy
 from .layers import StochasticBottleneck
 from .rates import Batch
 from .record import logits_of
@@ -98,10 +98,8 @@ def draw_logits(
             logits = logits.unsqueeze(-1)
         elif layer.at_head and layer.dim == 1:
             logits = logits.movedim(2, -1)
-        if logits.shape[-1] == 1:
-            logits = torch.cat([torch.zeros_like(logits), logits], -1)
         samples -= len(logits)
-        yield widen(logits), batch
+        yield widen(class_logits(logits)), batch
 
 
 class _Stacker:

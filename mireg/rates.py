@@ -82,7 +82,7 @@ class Batch:
             return None
         parts = []
         for charges, size in zip(self.forwards, self.sizes, strict=True):
-            rows = [mask.flatten(1).any(1) if mask.ndim > 1 else mask for _, mask in charges if mask is not None]
+            rows = [masks.by_example(mask) for _, mask in charges if mask is not None]
             if len(rows) < len(charges):
                 rows = [torch.ones(size, dtype=torch.bool, device=self.logits.device)]
             parts.append(rows[0] if len(rows) == 1 else torch.stack(rows).any(0))

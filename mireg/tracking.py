@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from . import checks
 from .layers import StochasticBottleneck
 from .record import Tracker
 
@@ -19,8 +20,7 @@ def bottlenecks(model: nn.Module) -> dict[str, StochasticBottleneck]:
 
 
 def require_bottlenecks(model: nn.Module) -> dict[str, StochasticBottleneck]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected the model, an nn.Module, got {type(model).__name__}.")
+    checks.module(model)
     if layers := bottlenecks(model):
         return layers
     raise ValueError(f"This {type(model).__name__} has no bottleneck. Call `mireg.attach(model)` first.")

@@ -52,7 +52,7 @@ class GaussianBottleneck(BuiltInBottleneck):
         if self.latent_features is not None:
             return NormalCode(widen(self.encoder(features)), bounded_std(widen(self.noise(features)), 2.0))
         features = widen(features)
-        return NormalCode(features, self.noise(features).exp())
+        return NormalCode(features, self.noise(features).exp_().view_as(features))
 
     def _centre(self, x: Tensor) -> Tensor:
         return self.features(x) if self.latent_features is None else self.encoder(self.features(x))

@@ -49,7 +49,7 @@ class LogNormalBottleneck(BuiltInBottleneck):
         if self.latent_features is not None:
             return LogNormalCode(self._activation(features), bounded_std(widen(self.noise(features)), self.max_std))
         features = widen(features)
-        return SignedLogNormalCode(features, bounded_std(self.noise(features), self.max_std))
+        return SignedLogNormalCode(features, bounded_std(self.noise(features), self.max_std).view_as(features))
 
     def _activation(self, features: Tensor) -> Tensor:
         return F.softplus(widen(self.encoder(features)))

@@ -41,6 +41,7 @@ class NoiseLevel(nn.Module):
             nn.init.zeros_(self.size_bias)  # The weight less 1, so that weight decay keeps the noise relative.
 
     def forward(self, x: Tensor) -> Tensor:
+        """The level as a matrix with one row a position. It is no view, so the caller can overwrite it cheaply."""
         rows, up = x.flatten(0, -2), self.up.to(x.dtype)
         size = torch.linalg.vector_norm(rows, dim=1, keepdim=True) / math.sqrt(x.shape[-1]) + 1e-8
         with no_autocast(x):
@@ -48,7 +49,7 @@ class NoiseLevel(nn.Module):
             if self.size_bias is not None:  # As one more column, it costs no pass over the full width.
                 hidden = torch.cat([hidden, size.log()], 1)
                 up = torch.cat([up, 1 + self.size_bias.to(x.dtype).unsqueeze(1)], 1)
-            return F.linear(hidden, up, self.bias.to(x.dtype)).view(x.shape)
+            return F.linear(hidden, up, self.bias.to(x.dtype))
 
 
 def bounded_std(level: Tensor, maximum: float) -> Tensor:

@@ -153,7 +153,7 @@ class _Stream:
     def add(self, charge: Charge) -> None:
         rates = charge.rates(learn=False).double()
         if charge.mask is not None:
-            rates = rates[charge.mask.unsqueeze(1).flatten(1).any(1)]
+            rates = rates[masks.by_example(charge.mask)]
         try:
             if len(rates):
                 posteriors = Posteriors.charged(charge)

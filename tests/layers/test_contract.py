@@ -60,6 +60,21 @@ def test_gradients_of_first_and_second_order(layer):
     assert torch.autograd.gradgradcheck(rate, inputs, fast_mode=True)
 
 
+@pytest.mark.parametrize("kind", ["gaussian", "lognormal"])
+def test_gradients_of_a_sample(kind, latent):
+    layer, x = FAMILIES[kind](6, latent, prior="standard").double(), features(3, 0).double().requires_grad_()
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter, std=0.3)
+
+    def sample(x):
+        torch.manual_seed(0)
+        return layer(x)
+
+    assert torch.autograd.gradcheck(sample, x) and torch.autograd.gradgradcheck(sample, x)
+    rows = torch.func.vmap(torch.func.grad(lambda row: sample(row[None]).sum()), randomness="same")(x)
+    assert_close(rows, torch.cat([torch.autograd.grad(sample(row).sum(), row)[0] for row in x.split(1)]))
+
+
 def test_training_step_matches_the_oracle(kind, latent, prior):
     model, (x, y) = attached(kind, latent_features=latent, prior=prior), batch()
     agree(model, lambda: penalty(model)(model(x), y), lambda oracle: oracle.loss(x, y))
