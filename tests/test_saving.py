@@ -55,6 +55,12 @@ def test_weights_of_another_kind_of_layer_are_refused():
         attached("lognormal", latent_features=2).load_state_dict(saved)
 
 
+def test_weights_load_whatever_noise_they_started_from():
+    model, fresh = attached(initial_noise=2.0), attached()
+    fresh.load_state_dict(model.state_dict())
+    same_function(fresh, model)
+
+
 def test_a_newer_format_is_refused():
     state = attached().state_dict()
     state["fc.bottleneck._extra_state"] = torch.tensor(list(b'{"format": 99}'), dtype=torch.uint8)

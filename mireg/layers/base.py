@@ -119,7 +119,12 @@ class StochasticBottleneck(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         saved = read_description(state)
-        if saved and self.attachment and any(saved[key] != self.attachment[key] for key in ("kind", "options")):
+        if not (saved and self.attachment):
+            return
+        # Options that one side lacks belong to another release, and the weights overwrite the initial noise.
+        theirs, ours = saved["options"], self.attachment["options"]
+        shared = (theirs.keys() & ours.keys()) - {"initial_noise"}
+        if saved["kind"] != self.attachment["kind"] or any(theirs[name] != ours[name] for name in shared):
             raise ValueError(
                 f"{self.name} was saved as {saved['kind']} with {saved['options']}, and is attached as "
                 f"{self.attachment['kind']} with {self.attachment['options']}. Use `mireg.load` on the stock model."
