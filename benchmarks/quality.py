@@ -1,4 +1,4 @@
-"""Does the bottleneck pay? Nine tasks, three seeds, and baselines that are tuned on the same validation data."""
+"""Does the bottleneck pay? Fourteen tasks, three seeds, and baselines that are tuned on the same validation data."""
 
 import argparse
 import warnings
@@ -13,7 +13,8 @@ from .methods import GRIDS, fit
 from .tasks import DEVELOPMENT, TASKS
 
 SEEDS = 0, 1, 2
-END_TO_END = "resnet", "vit"
+END_TO_END = "resnet", "vit", "minilm"
+NOT_MLPS = *END_TO_END, "convnet", "frozen", "frozen_text"
 # A name in the tables: the method, the epoch or the way of predicting, and whether a temperature is fitted.
 BASELINES = {
     "plain": ("plain", "last", "raw"),
@@ -36,7 +37,7 @@ VARIANTS = {
 
 def methods_for(task: str) -> list[str]:
     """A bottleneck before every layer is tried on the MLPs alone."""
-    return [method for method in GRIDS if task not in (*END_TO_END, "frozen") or not method.endswith("every layer")]
+    return [method for method in GRIDS if task not in NOT_MLPS or not method.endswith("every layer")]
 
 
 def run_all(args: argparse.Namespace, results: Results) -> None:

@@ -1,9 +1,9 @@
 """The tasks of the quality benchmark. Each builds its data and a fresh model for a seed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import chain, pairwise
 from pathlib import Path
 
 import timm
@@ -114,8 +114,56 @@ def plenty(folder: Path, seed: int) -> Task:
     return Task(mlp(54, 64, 64), 64, 7, *splits, lr=5e-3, epochs=10, batch_size=256)
 
 
+class _FirstToken(nn.Module):
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.encoder(ids, attention_mask=ids != 0).last_hidden_state[:, 0]
+
+
+def minilm(folder: Path, seed: int) -> Task:
+    """MiniLM fine-tuned on 400 SST-2 sentences, cut to 32 tokens."""
+    from transformers import AutoModel, AutoTokenizer
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    tokenize = partial(AutoTokenizer.from_pretrained(name), padding=True, truncation=True, max_length=32)
+    sets = {part: Split(torch.tensor(tokenize(x).input_ids), y) for part, (x, y) in data.sst2(folder).items()}
+    backbone = _FirstToken(AutoModel.from_pretrained(name, add_pooling_layer=False))
+    splits = *sets["train"].draw(seed, 400, 200), sets["test"]
+    return Task(backbone, 384, 2, *splits, lr=1e-4, epochs=10, batch_size=32, end_to_end=True)
+
+
+def convnet(folder: Path, seed: int) -> Task:
+    """A small CNN from scratch on 2,000 CIFAR-10 images."""
+    pool, test = images("cifar10", folder)
+    splits = [split.map(lambda x: x / 64 - 2) for split in (*pool.draw(seed, 2000, 1000), test[:4000])]
+    stages = [(nn.Conv2d(a, b, 3, 2, 1), nn.BatchNorm2d(b), nn.ReLU()) for a, b in pairwise((3, 16, 32, 64))]
+    backbone = nn.Sequential(*chain(*stages), nn.Flatten(), mlp(1024, 128))
+    return Task(backbone, 128, 10, *splits, lr=2e-3, epochs=15)
+
+
+def frozen_text(folder: Path, seed: int) -> Task:
+    """A linear head on frozen DistilBERT features of 500 SST-2 sentences."""
+    sets = distilbert_features(folder)
+    splits = data.standardize(*sets["train"].draw(seed, 500), sets["dev"], sets["test"])
+    return Task(nn.Identity(), 768, 2, *splits, lr=3e-3, epochs=30)
+
+
+def noisy_forest(folder: Path, seed: int) -> Task:
+    """An MLP on 2,000 rows of Covertype, with 30% random training and validation labels."""
+    task = forest(folder, seed)
+    return replace(task, train=with_random_labels(task.train, 7), validation=with_random_labels(task.validation, 7))
+
+
+def plenty_digits(folder: Path, seed: int) -> Task:
+    """A small MLP on 40,000 MNIST images, which hardly overfits."""
+    return Task(mlp(784, 32, 32), 32, 10, *_digits(folder, seed, 40000), lr=2e-3, epochs=10, batch_size=256)
+
+
 Builder = Callable[[Path, int], Task]
-# mireg's defaults were chosen on the validation sets of the first group. The second was run only afterwards.
-DEVELOPMENT: list[Builder] = [resnet, frozen, scratch, noisy_digits, plenty]
-HELD_OUT: list[Builder] = [vit, forest, sentiment, noisy_features]
+# mireg's defaults were chosen on the first group, without its test sets. The second was run only afterwards.
+DEVELOPMENT: list[Builder] = [resnet, vit, frozen, scratch, forest, sentiment, noisy_digits, noisy_features, plenty]
+HELD_OUT: list[Builder] = [minilm, convnet, frozen_text, noisy_forest, plenty_digits]
 TASKS = {builder.__name__: builder for builder in DEVELOPMENT + HELD_OUT}

@@ -167,15 +167,15 @@ class InformationPenalty(nn.Module):
             mean = rates.sum() / examples
             if schedule.beta.device != mean.device and not torch.compiler.is_compiling():
                 schedule.to(mean.device)
+            means.append(mean.detach())
+            if training:
+                schedule.observe(means[-1], loss)
             cost = self._shape(mean)
             if reduction == "sum":
                 cost = cost * examples
             elif reduction == "none":
                 cost = rates if cost is mean else cost * (torch.ones_like(rates) if kept is None else kept)
             costs.append(cost * schedule.beta.clone())  # A step before the backward must not change it.
-            means.append(mean.detach())
-            if training:
-                schedule.observe(means[-1], loss)
         rate = sum(means[1:], means[0])
         self.rate, self.task_loss = rate, loss
         if training:

@@ -21,7 +21,7 @@ class Schedule(Statistics):
         self.register_buffer("beta", torch.tensor(float(beta)))
 
     def observe(self, rate: Tensor, loss: Tensor | None) -> None:
-        """Take note of a training batch's mean rate and mean task loss."""
+        """Take note of a training batch's mean rate and mean task loss, before it is charged."""
 
     def step(self, validation_loss: float | Tensor | None) -> None:
         """Update β."""
@@ -58,7 +58,7 @@ class _Stepped(Schedule):
         return rate / batches, loss / batches
 
     def _complain(self) -> None:
-        warnings.warn(f"{type(self).__name__} was never stepped, so β has not moved. {self._remedy}", stacklevel=2)
+        warnings.warn(f"{type(self).__name__} was never stepped, so nothing steered β. {self._remedy}", stacklevel=2)
 
     def __del__(self) -> None:
         # Catches compiled runs, and runs that end before the patience does.
@@ -122,18 +122,28 @@ class AutoBeta(_Stepped):
     Pass the same loss as in training, averaged over examples and without the penalty.
 
     Args:
-        beta: Where β starts.
+        beta: Where β starts. It fades with each batch until a validation first shows overfitting.
         max_beta: The most that it may reach.
     """
 
+    opening: Tensor
     _patience = 5000
     _remedy = "Call `criterion.step(validation_loss)` after each validation."
 
-    def __init__(self, *, beta: float = 1e-4, max_beta: float = 0.1) -> None:
+    def __init__(self, *, beta: float = 3e-3, max_beta: float = 0.05) -> None:
         checks.positive("beta", beta)
         checks.positive("max_beta", max_beta)
-        super().__init__(beta)
+        super().__init__(min(beta, max_beta))
         self.max_beta = max_beta
+        self.register_buffer("opening", torch.ones(()))  # 1 until a validation shows overfitting.
+
+    def observe(self, rate: Tensor, loss: Tensor | None) -> None:
+        super().observe(rate, loss)
+        assert loss is not None
+        # A small data set is memorized before a validation can tell, and a large one is only harmed by the penalty.
+        # So β starts high, and fades with a time constant of 70 batches.
+        faded = torch.fmin(self.beta * math.exp(-1 / 70), _ceiling(*average_over_ranks(torch.stack([rate, loss]))))
+        self.beta.copy_(torch.where(self.opening > 0, faded, self.beta))
 
     def step(self, validation_loss: float | Tensor | None) -> None:
         if validation_loss is None:
@@ -143,8 +153,15 @@ class AutoBeta(_Stepped):
         rate, training = self._advance()
         if training.isnan():  # A validation before any training, such as a sanity check.
             return
-        overfitting = (held_out / training).log().nan_to_num() - 0.05
-        # Up by tenfold at most, so that ten epochs are enough, and down by half at most, so that it does not swing.
-        self.beta.mul_((8 * overfitting).exp().clamp(0.5, 10))
-        # A penalty that outweighs the loss before the rate has come down wrecks a pretrained backbone.
-        self.beta.clamp_max_(held_out / rate.clamp_min(1e-3)).clamp_(1e-6, self.max_beta)
+        tolerated = training * math.exp(0.05)
+        self.opening.mul_(held_out <= tolerated)
+        # Up by tenfold at most, and down by half at most, so that it does not swing.
+        self.beta.mul_((held_out / tolerated).nan_to_num().pow(8).clamp(0.5, 10))
+        # The penalty is at least the gap, so that ten epochs are enough.
+        self.beta.clamp_((held_out - tolerated) / rate.clamp_min(1e-3), _ceiling(rate, held_out))
+        self.beta.clamp_(1e-6, self.max_beta)
+
+
+def _ceiling(rate: Tensor, loss: Tensor) -> Tensor:
+    """The β whose penalty is twice the loss. One far above that wrecks a pretrained backbone."""
+    return 2 * loss.abs() / rate.clamp_min(1e-3)

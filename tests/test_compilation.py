@@ -43,17 +43,22 @@ def test_a_compiled_whole_step(kind):
     assert model.fc.bottleneck.prior.batches == 2
 
 
-def test_inductor_agrees_with_eager():
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_inductor_agrees_with_eager(whole_step):
     model, (x, y) = attached(), batch()
     eager = deepcopy(model)
+    ours, theirs = (penalty(each, mireg.AutoBeta(beta=1, max_beta=1)) for each in (model, eager))
     with mireg.sampling(model, False), mireg.sampling(eager, False):
-        model.compile(fullgraph=True)
-        for each in model, eager:
-            penalty(each)(each(x), y).backward()
+        if whole_step:
+            torch.compile(lambda: ours(model(x), y), fullgraph=True)().backward()
+        else:
+            model.compile(fullgraph=True)
+            ours(model(x), y).backward()
+        theirs(eager(x), y).backward()
     assert_close(gradients(model), gradients(eager))
 
 
-@pytest.mark.parametrize("beta", [1e-3, mireg.Warmup(0.1, 4), mireg.TargetRate(1.0), mireg.AutoBeta()])
+@pytest.mark.parametrize("beta", [1e-3, mireg.Warmup(0.1, 4), mireg.TargetRate(1.0), mireg.AutoBeta(max_beta=9)])
 def test_no_recompilation_as_beta_and_the_step_change(beta):
     model, (x, y), counter = mireg.attach(Net()), batch(), CompileCounter()
     criterion, betas = penalty(model, beta), set()

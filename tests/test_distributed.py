@@ -82,13 +82,14 @@ def fsdp(rank):
 def noise_and_beta(rank):
     for kind in "gaussian", "lognormal", "rbm":
         assert not torch.equal(*gather(mireg.attach(Net(), kind)(batch(16)[0]).detach()))
-    for schedule in mireg.Warmup(0.1, 5), mireg.TargetRate(1.0), mireg.AutoBeta():
+    for schedule in mireg.Warmup(0.1, 5), mireg.TargetRate(1.0), mireg.AutoBeta(beta=9, max_beta=9):
         model = mireg.attach(Net())
         criterion = penalty(model, schedule)
         start = criterion.beta
         for _ in range(3):
             x, y = [batch(), batch()][rank]
             criterion(model(x), y)
+            assert len(set(gather(criterion.beta))) == 1
             criterion.step(1.0 + 3 * rank)
         assert len({start, *gather(criterion.beta)}) == 2
 

@@ -16,6 +16,11 @@ def after_a_batch(schedule):
     return criterion, lambda: criterion(model(x), y)
 
 
+def share(criterion):
+    """The penalty over the task loss."""
+    return (criterion.beta * criterion.rate / criterion.task_loss).item()
+
+
 def test_warmup_is_linear_and_a_validation_adds_no_step():
     criterion, train = after_a_batch(mireg.Warmup(0.4, 4))
     betas = [criterion.beta]
@@ -50,17 +55,45 @@ def test_target_rate_ends_at_its_budget(nats):
     assert torch.stack(rates[-50:]).mean().item() == pytest.approx(nats, rel=0.1)
 
 
+def test_auto_beta_fades_until_a_validation_shows_overfitting():
+    criterion, train = after_a_batch(mireg.AutoBeta(beta=0.01))
+    for _ in range(70):
+        train()
+    assert criterion.beta == pytest.approx(0.01 / math.e, rel=1e-4)
+    criterion.step(criterion.task_loss * 0.7)
+    train()
+    assert criterion.beta == pytest.approx(0.01 / math.e / 2 * math.exp(-1 / 70), rel=1e-4)
+    criterion.step(criterion.task_loss * 1.1)
+    held = criterion.beta
+    train()
+    assert criterion.beta == held
+
+
+def test_auto_beta_never_lets_a_huge_rate_swamp_the_first_step():
+    model = mireg.attach(nn.Linear(20000, 3))
+    criterion = penalty(model, mireg.AutoBeta())
+    loss = criterion(model(torch.randn(4, 20000)), torch.randint(3, (4,)))
+    assert criterion.rate > 1e4 and (loss / criterion.task_loss).item() == pytest.approx(3)
+
+
 def test_auto_beta_follows_the_gap_within_its_limits():
-    criterion, train = after_a_batch(mireg.AutoBeta())
+    criterion, train = after_a_batch(mireg.AutoBeta(beta=1e-6, max_beta=0.2))
     criterion.step(9.0)  # Before any training.
-    betas = [criterion.beta]
-    for validation_loss in [9.0] * 4 + [0.01]:
+    assert criterion.beta == 1e-6
+
+    def validate(ratio):
         train()
         criterion.step()
-        criterion.step(torch.tensor(validation_loss))
-        betas.append(criterion.beta)
-    assert betas[:5] == pytest.approx([1e-4, 1e-3, 1e-2, 0.1, 0.1])
-    assert betas[5] == pytest.approx(0.01 / criterion.rate.item(), rel=1e-4)
+        criterion.step(criterion.task_loss * ratio)
+        return criterion.beta
+
+    first = validate(1.06)
+    assert share(criterion) == pytest.approx(1.06 - math.exp(0.05), rel=1e-3)
+    assert validate(math.exp(0.05 - 0.01)) == pytest.approx(first * math.exp(-0.08), rel=1e-3)
+    assert validate(9.0) == pytest.approx(0.2)
+    assert validate(0.9) == pytest.approx(0.1)
+    validate(0.01)
+    assert share(criterion) == pytest.approx(0.02, rel=1e-4)
     with pytest.raises(ValueError, match="validation_loss"):
         criterion.step(math.nan)
     with pytest.raises(ValueError, match="task_loss"):

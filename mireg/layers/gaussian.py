@@ -24,7 +24,7 @@ class GaussianBottleneck(BuiltInBottleneck):
         dim: The feature axis.
         prior: "marginal" (running moments of the code), "learned" or "standard" (N(0, 1)).
         initial_noise: Where σ starts in the same-width form, relative to the root mean square.
-            1 is as loud as dropout 0.5.
+            0.5 is as loud as dropout 0.2.
         bias: Whether the linear map to μ has a bias.
     """
 
@@ -35,7 +35,7 @@ class GaussianBottleneck(BuiltInBottleneck):
         *,
         dim: int = -1,
         prior: str = "marginal",
-        initial_noise: float = 1.0,
+        initial_noise: float = 0.5,
         bias: bool = True,
     ) -> None:
         super().__init__(in_features, latent_features, dim=dim)
