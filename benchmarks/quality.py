@@ -1,4 +1,4 @@
-"""Does the bottleneck pay? Fourteen tasks, three seeds, and baselines that are tuned on the same validation data."""
+"""Does the bottleneck pay? Sixteen tasks, three seeds, and baselines that are tuned on the same validation data."""
 
 import argparse
 import warnings
@@ -13,7 +13,7 @@ from .methods import GRIDS, fit
 from .tasks import DEVELOPMENT, TASKS
 
 SEEDS = 0, 1, 2
-END_TO_END = "resnet", "vit", "minilm"
+END_TO_END = "resnet", "vit", "minilm", "mobilenet", "e5"
 NOT_MLPS = *END_TO_END, "convnet", "frozen", "frozen_text"
 # A name in the tables: the method, the epoch or the way of predicting, and whether a temperature is fitted.
 BASELINES = {

@@ -119,7 +119,8 @@ class AutoBeta(_Stepped):
     """Steer β from the validation loss. Call `criterion.step(validation_loss)` after each validation.
 
     β rises while the validation loss is above the training loss, which includes the noise, and falls while it is not.
-    Pass the same loss as in training, averaged over examples and without the penalty.
+    If both losses get worse, it backs off. Pass the same loss as in training, averaged over examples and without the
+    penalty.
 
     Args:
         beta: Where β starts. It fades with each batch until a validation first shows overfitting.
@@ -127,6 +128,8 @@ class AutoBeta(_Stepped):
     """
 
     opening: Tensor
+    best: Tensor
+    limit: Tensor
     _patience = 5000
     _remedy = "Call `criterion.step(validation_loss)` after each validation."
 
@@ -136,6 +139,8 @@ class AutoBeta(_Stepped):
         super().__init__(min(beta, max_beta))
         self.max_beta = max_beta
         self.register_buffer("opening", torch.ones(()))  # 1 until a validation shows overfitting.
+        self.register_buffer("best", torch.full((2,), math.inf))  # The best validation loss, and its training loss.
+        self.register_buffer("limit", torch.tensor(float(max_beta)))
 
     def observe(self, rate: Tensor, loss: Tensor | None) -> None:
         super().observe(rate, loss)
@@ -153,13 +158,22 @@ class AutoBeta(_Stepped):
         rate, training = self._advance()
         if training.isnan():  # A validation before any training, such as a sanity check.
             return
+        self._update_limit(held_out, training, rate)
         tolerated = training * math.exp(0.05)
         self.opening.mul_(held_out <= tolerated)
         # Up by tenfold at most, and down by half at most, so that it does not swing.
         self.beta.mul_((held_out / tolerated).nan_to_num().pow(8).clamp(0.5, 10))
         # The penalty is at least the gap, so that ten epochs are enough.
         self.beta.clamp_((held_out - tolerated) / rate.clamp_min(1e-3), _ceiling(rate, held_out))
-        self.beta.clamp_(1e-6, self.max_beta)
+        self.beta.clamp_max_(self.limit).clamp_min_(1e-6)
+
+    def _update_limit(self, held_out: Tensor, training: Tensor, rate: Tensor) -> None:
+        """Overfitting raises one loss. A heavy penalty raises both and leaves the gap, so β would rise without end."""
+        if held_out < self.best[0]:
+            self.best.copy_(torch.stack([held_out, training]))
+        both_worse = held_out > 1.05 * self.best[0] and training > self.best[1]
+        harmful = both_worse and self.beta * rate > 0.2 * held_out
+        self.limit.copy_(self.beta / 3 if harmful else (1.1 * self.limit).clamp_max(self.max_beta))
 
 
 def _ceiling(rate: Tensor, loss: Tensor) -> Tensor:

@@ -100,6 +100,22 @@ def test_auto_beta_follows_the_gap_within_its_limits():
         criterion.penalty(criterion.model(batch()[0]))
 
 
+@pytest.mark.parametrize(
+    ("beta", "later_training", "expected"),
+    [(0.03, 0.6, [0.01, 0.011]), (0.03, 0.3, [0.05, 1 / 30]), (1e-3, 0.6, [0.01, 1 / 30])],
+    ids=["both losses rise", "overfitting", "too light to blame"],
+)
+def test_auto_beta_backs_off_when_the_penalty_does_harm(beta, later_training, expected):
+    schedule, betas = mireg.AutoBeta(), []
+    for training, validation in (0.4, 0.5), (later_training, 0.9), (0.2, 0.5):
+        schedule.observe(torch.tensor(30.0), torch.tensor(training))
+        if len(betas) == 1:
+            schedule.beta.fill_(beta)
+        schedule.step(validation)
+        betas.append(schedule.beta.item())
+    assert betas[1:] == pytest.approx(expected)
+
+
 def test_a_schedule_that_is_never_stepped_says_so():
     _, train = after_a_batch(mireg.Warmup(0.1, 10))
     with pytest.warns(UserWarning, match="Warmup was never stepped"):
