@@ -2,6 +2,7 @@
 
 import argparse
 import warnings
+from collections.abc import Callable
 from statistics import mean, stdev
 
 import torch
@@ -13,6 +14,8 @@ from .methods import GRIDS, fit
 from .tasks import DEVELOPMENT, TASKS
 
 SEEDS = 0, 1, 2
+SCORES = {"accuracy": "accuracy", "nll": "NLL", "ece": "ECE"}
+BEST_FIXED = "mireg, best fixed β"
 END_TO_END = "resnet", "vit", "minilm", "mobilenet", "e5"
 NOT_MLPS = *END_TO_END, "convnet", "frozen", "frozen_text"
 # A name in the tables: the method, the epoch or the way of predicting, and whether a temperature is fitted.
@@ -25,7 +28,7 @@ BASELINES = {
 VARIANTS = {
     **BASELINES,
     "early stopping + temperature": ("plain", "early", "scaled"),
-    "mireg, best fixed β": ("fixed β", "last", "raw"),
+    BEST_FIXED: ("fixed β", "last", "raw"),
     "mireg": ("AutoBeta", "last", "raw"),
     "mireg, `predict`": ("AutoBeta", "predict", "raw"),
     "mireg + early stopping": ("AutoBeta", "early", "raw"),
@@ -61,51 +64,77 @@ def tuned(results: Results, task: str, variant: str) -> list[Row]:
     return min((rows for rows in grid if len(rows) == len(SEEDS)), key=lambda rows: mean(r["validation"] for r in rows))
 
 
-def report(args: argparse.Namespace, results: Results) -> None:
-    summary, details, detection = [], "", []
-    for task in args.tasks:
-        scores = {
-            variant: tuned(results, task, variant) for variant in VARIANTS if VARIANTS[variant][0] in methods_for(task)
+class Outcome:
+    """How one run of `AutoBeta` did on a task, as means over the seeds."""
+
+    def __init__(self, results: Results, task: str) -> None:
+        self.task, self.held_out = task, TASKS[task] not in DEVELOPMENT
+        self.scores = {name: tuned(results, task, name) for name in VARIANTS if VARIANTS[name][0] in methods_for(task)}
+        self.best_baseline = min(BASELINES, key=lambda name: self.mean(name, "nll"))
+
+    def mean(self, variant: str, score: str) -> float:
+        return mean(row[score] for row in self.scores[variant])
+
+    def points(self, rival: str = "plain") -> float:
+        return 100 * (self.mean("mireg", "accuracy") - self.mean(rival, "accuracy"))
+
+    def ratio(self, rival: str = "plain", score: str = "nll") -> float:
+        return self.mean("mireg", score) / self.mean(rival, score)
+
+    def summary(self) -> Row:
+        return {
+            "task": self.task + "*" * self.held_out,
+            "accuracy (points)": f"{self.points():+.1f}",
+            "NLL": f"{self.ratio() - 1:+.1%}",
+            "ECE ratio": f"{self.ratio(score='ece'):.2f}",
+            "NLL against the best fixed β": f"{self.ratio(BEST_FIXED) - 1:+.1%}",
+            "NLL against the best baseline": f"{self.ratio(self.best_baseline) - 1:+.1%} ({self.best_baseline})",
         }
-        acc, nll, ece = (
-            {name: mean(r[key] for r in rows) for name, rows in scores.items()} for key in ("accuracy", "nll", "ece")
-        )
-        rival = min(BASELINES, key=nll.__getitem__)
-        summary.append(
-            [
-                task + "*" * (TASKS[task] not in DEVELOPMENT),
-                f"{100 * (acc['mireg'] - acc['plain']):+.1f}",
-                f"{nll['mireg'] / nll['plain'] - 1:+.1%}",
-                f"{ece['mireg'] / ece['plain']:.2f}",
-                f"{nll['mireg'] / nll['mireg, best fixed β'] - 1:+.1%}",
-                f"{nll['mireg'] / nll[rival] - 1:+.1%} ({rival})",
-            ]
-        )
+
+    def details(self) -> str:
         cells = [
-            [
-                name,
-                *(
-                    f"{mean(r[k] for r in rows):.3f} ± {stdev(r[k] for r in rows):.3f}"
-                    for k in ("accuracy", "nll", "ece")
-                ),
-            ]
-            for name, rows in scores.items()
+            [name, *(f"{self.mean(name, key):.3f} ± {stdev(row[key] for row in rows):.3f}" for key in SCORES)]
+            for name, rows in self.scores.items()
         ]
-        details += f"### {task}\n\n{TASKS[task].__doc__}\n\n{common.table(['', 'accuracy', 'NLL', 'ECE'], cells)}\n"
+        return f"### {self.task}\n\n{TASKS[self.task].__doc__}\n\n{common.table(['', *SCORES.values()], cells)}"
+
+
+def totals(group: list[Outcome]) -> dict[str, str]:
+    noisy = [each for each in group if each.task.startswith("noisy")]
+    overfit = [each for each in group if not each.task.startswith(("noisy", "plenty"))]
+
+    def share(holds: Callable[[Outcome], bool]) -> str:
+        return f"{sum(map(holds, group))} of {len(group)}"
+
+    def average(tasks: list[Outcome], value: Callable[[Outcome], float], style: str) -> str:
+        return format(mean(map(value, tasks)), style) if tasks else ""
+
+    return {
+        "Accuracy at most 0.5 points below plain": share(lambda each: each.points() >= -0.5),
+        "NLL at most 1% above plain": share(lambda each: each.ratio() <= 1.01),
+        "NLL at most 3% above the best fixed β": share(lambda each: each.ratio(BEST_FIXED) <= 1.03),
+        "NLL at or below the best tuned baseline": share(lambda each: each.ratio(each.best_baseline) <= 1),
+        "Overfitting clean labels: mean change of NLL": average(overfit, lambda each: each.ratio() - 1, "+.0%"),
+        "Overfitting clean labels: mean ECE ratio": average(overfit, lambda each: each.ratio(score="ece"), ".2f"),
+        "Label noise: points over plain": average(noisy, Outcome.points, "+.1f"),
+        "Label noise: points over tuned dropout": average(noisy, lambda each: each.points("dropout"), "+.1f"),
+    }
+
+
+def report(args: argparse.Namespace, results: Results) -> None:
+    outcomes = [Outcome(results, task) for task in args.tasks]
+    summaries = [each.summary() for each in outcomes]
+    common.publish(args, "quality", common.table(list(summaries[0]), [list(row.values()) for row in summaries]))
+    common.publish(args, "quality_details", "\n".join(each.details() for each in outcomes))
+    columns = [totals([each for each in outcomes if each.held_out == held_out]) for held_out in (False, True)]
+    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
+    common.publish(args, "quality_totals", common.table(["", "development tasks", "held-out tasks"], rows))
+    detection = []
+    for task in args.tasks:
         plain, ours = (results.select(task=task, method=method) for method in ("plain", "AutoBeta"))
         if ours[0]["ood"]:
-            columns = [(plain, "max softmax"), (ours, "max softmax"), (ours, "entropy"), (ours, "rate")]
-            detection.append([task, *(f"{mean(row['ood'][key] for row in rows):.2f}" for rows, key in columns)])
-    header = [
-        "task",
-        "accuracy (points)",
-        "NLL",
-        "ECE ratio",
-        "NLL against the best fixed β",
-        "NLL against the best baseline",
-    ]
-    common.publish(args, "quality", common.table(header, summary))
-    common.publish(args, "quality_details", details)
+            signals = [(plain, "max softmax"), (ours, "max softmax"), (ours, "entropy"), (ours, "rate")]
+            detection.append([task, *(f"{mean(row['ood'][key] for row in runs):.2f}" for runs, key in signals)])
     header = ["task", "plain: max softmax", "mireg: max softmax", "mireg: entropy", "mireg: rate"]
     common.publish(args, "detection", common.table(header, detection))
 

@@ -22,3 +22,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for example in examples(page):
         exec(compile(example, page.name, "exec"), namespace)
     assert "mireg" in namespace
+
+
+def test_every_benchmark_table_is_filled_in():
+    pages = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
+    tables = dict(re.findall(r"<!-- (\w+) -->(.*?)<!-- /\1 -->", pages, re.DOTALL))
+    assert tables and [name for name, text in tables.items() if "|" not in text] == []
