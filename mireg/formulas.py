@@ -3,6 +3,7 @@
 A divergence is one autograd function, which saves only what sampling has saved already.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ class MagnitudeKL(_Divergence):
         needed = any(ctx.needs_input_grad[2:])
         grad_loc, grad_scale, *grad_prior = _normal_gradients(grad, needed, log_mean(value, scale), scale, *prior)
         slope = torch.copysign(value.new_full((), TINY), value.detach()).add_(value).reciprocal_()
-        return times(slope, grad_loc), grad_scale.addcmul(grad_loc, scale, value=-1), *grad_prior
+        return times(times(slope, _steady(value)), grad_loc), grad_scale.addcmul(grad_loc, scale, value=-1), *grad_prior
 
 
 class BernoulliKL(_Divergence):
@@ -101,7 +102,9 @@ class LogNormalSample(Fused):
 
 
 def log_mean(value: Tensor, scale: Tensor) -> Tensor:
-    """The mean of log |u| that gives |u| the mean |value|."""
+    """The mean of log |u| that gives |u| the mean |value|. Only a steady value gets a gradient from it."""
+    if torch.is_grad_enabled():
+        value = torch.where(_steady(value) > 0, value, value.detach())
     return value.abs().add_(TINY).log_().addcmul_(scale, scale, value=-0.5)
 
 
@@ -112,6 +115,16 @@ def class_logits(logits: Tensor) -> Tensor:
 
 def entropy(probs: Tensor) -> Tensor:
     return torch.special.entr(probs).sum(-1)
+
+
+def _steady(value: Tensor) -> Tensor:
+    """1 for a value that is not small beside its row, and 0 for one that is.
+
+    The slope of log |value| has no finite mean over features that cross zero, and its spikes wreck a backbone.
+    """
+    value = value.detach()
+    root_mean_square = torch.linalg.vector_norm(value, dim=-1, keepdim=True) / math.sqrt(value.shape[-1])
+    return value.abs().gt_(0.1 * root_mean_square)
 
 
 def _unit_mean_factor(scale: Tensor, noise: Tensor) -> Tensor:

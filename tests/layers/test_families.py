@@ -41,3 +41,11 @@ def test_lognormal_passes_a_gradient_to_exact_zeros():
     x = torch.zeros(3, 4, requires_grad=True)
     mireg.LogNormalBottleneck(4)(x).sum().backward()
     assert x.grad.min() > 0
+
+
+def test_lognormal_rate_has_no_spike_in_its_gradient_near_zero():
+    layer, x = mireg.LogNormalBottleneck(4, prior="standard"), torch.tensor([[1.0, -2.0, 1e-6, -1e-3]])
+    nn.init.zeros_(layer.noise.up)
+    (gradient,) = torch.autograd.grad(mireg.rate(layer(x.requires_grad_())), x)
+    exact = layer.posterior(x).loc / x  # Of (loc² + α²) / 2 − log α, for a constant α.
+    assert torch.allclose(gradient[0, :2], exact[0, :2]) and not gradient[0, 2:].any()
