@@ -102,6 +102,7 @@ def main(args: argparse.Namespace) -> None:
     epochs = range(1, args.epochs + 1)
     losses = {name: [row["NLL"] for row in rows] for name, (_, rows) in runs.items()}
     mireg.plot.sweep(epochs, losses, xlabel="epoch", ylabel="validation NLL", log=False, ax=axes[0])
+    axes[0].set_yscale("log")
     rates = {"rate": [row["rate"] for row in history]}
     mireg.plot.sweep(epochs, rates, xlabel="epoch", ylabel="training rate (nats)", log=False, ax=axes[1])
     mireg.plot.information_per_unit(report, ax=axes[2])
@@ -111,13 +112,13 @@ def main(args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     flags = argparse.ArgumentParser(description=__doc__)
-    flags.add_argument("--model", default="resnet18.a1_in1k", help="a timm name")
+    flags.add_argument("--model", default="mobilenetv3_small_100.lamb_in1k", help="a timm name")
     flags.add_argument("--layer", default="gaussian", choices=["gaussian", "lognormal", "rbm"])
     flags.add_argument("--beta", type=float, help="a fixed β instead of AutoBeta")
     flags.add_argument("--images", type=Path, help="your own images, in one subfolder for each class")
-    flags.add_argument("--size", type=int, default=32, help="the side of the images, in pixels")
+    flags.add_argument("--size", type=int, default=64, help="the side of the images, in pixels")
     flags.add_argument("--epochs", type=int, default=15)
-    flags.add_argument("--lr", type=float, default=3e-3)
+    flags.add_argument("--lr", type=float, default=1e-3)
     flags.add_argument("--seed", type=int, default=0)
     flags.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     flags.add_argument("--plot", type=Path, default=Path("quickstart.png"))

@@ -29,7 +29,7 @@ def information_per_unit(report: Report | LayerReport, *, ax: "Axes | None" = No
     ax = _axes(ax)
     for name, layer in report.layers.items() if isinstance(report, Report) else [("code", report)]:
         if layer.per_unit is not None:
-            label = f"{name}: {layer.active_units} of {len(layer.per_unit)} active"
+            label = f"{name}\n{layer.active_units} of {len(layer.per_unit)} active"
             ax.stairs(layer.per_unit.sort(descending=True).values, fill=True, alpha=0.7, label=label)
     ax.set(xlabel="unit, by rank", ylabel="upper bound on I(X;Uⱼ) (nats)")
     ax.legend(frameon=False)
