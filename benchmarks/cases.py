@@ -31,6 +31,8 @@ class Case:
     rivals: dict[str, tuple[Callable[[], Any], float]]
     #: The share of its work that a slow rival is timed on.
     shares: dict[str, float] = field(default_factory=dict)
+    #: How many times the usual time it takes to resolve the target.
+    patience: float = 1.0
 
 
 def _backward(forward: Callable[[], tuple[Tensor, Tensor]], x: Tensor, module: nn.Module) -> Callable[[], None]:
@@ -81,9 +83,11 @@ def latent_layers() -> Iterator[Case]:
         yield Case(f"latent {kind}, {rows}×{width}", _backward(ours, x, layer), others)
 
 
-def _step(model: nn.Module, loss: Callable[[], Tensor]) -> Callable[[], None]:
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+def _adamw(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 
+
+def _step(optimizer: torch.optim.Optimizer, loss: Callable[[], Tensor]) -> Callable[[], None]:
     def step() -> None:
         optimizer.zero_grad()
         loss().backward()
@@ -105,8 +109,8 @@ def tiny_step() -> Iterator[Case]:
 
     yield Case(
         "whole step, tiny MLP",
-        _step(model, lambda: criterion(model(x), y)),
-        {"hand-written": (_step(plain, loss), 1.0)},
+        _step(_adamw(model), lambda: criterion(model(x), y)),
+        {"hand-written": (_step(_adamw(plain), loss), 1.0)},
     )
 
 
@@ -122,7 +126,9 @@ def _backbone(name: str) -> tuple[nn.Module, Tensor]:
 def backbones() -> Iterator[Case]:
     for name in "resnet18", "resnet50", "vit_tiny_patch16_224", "DistilBERT":
         stock, x = _backbone(name)
-        model, y = mireg.attach(deepcopy(stock)), torch.randint(2, (len(x),))
+        # The two share their weights and optimizer: where those lie in memory matters more than 1%.
+        model = mireg.attach(deepcopy(stock, {id(weight): weight for weight in stock.parameters()}))
+        optimizer, y = _adamw(model), torch.randint(2, (len(x),))
         criterion, metric = mireg.InformationPenalty(nn.CrossEntropyLoss(), model), mireg.MutualInformation()
 
         def loss() -> Tensor:
@@ -130,10 +136,10 @@ def backbones() -> Iterator[Case]:
             metric.update(output)
             return value
 
-        plain = _step(stock, lambda: F.cross_entropy(getattr(out := stock(x), "logits", out), y))
-        yield Case(f"training step, {name}", _step(model, loss), {"without mireg": (plain, 1 / 1.01)})
+        plain = _step(optimizer, lambda: F.cross_entropy(getattr(out := stock(x), "logits", out), y))
+        yield Case(f"training step, {name}", _step(optimizer, loss), {"without mireg": (plain, 1 / 1.01)}, patience=30)
         infer = [torch.no_grad()(partial(each.eval(), x)) for each in (model, stock)]
-        yield Case(f"eval, {name}", infer[0], {"without mireg": (infer[1], 1 / 1.01)})
+        yield Case(f"eval, {name}", infer[0], {"without mireg": (infer[1], 1 / 1.01)}, patience=10)
         if name == "resnet18":
             yield Case(
                 "predict, 32 samples, resnet18",

@@ -18,6 +18,7 @@ GROUPS = {
     each.__name__: each
     for each in (cases.default_layers, cases.latent_layers, cases.tiny_step, cases.backbones, cases.estimators)
 }
+_SLOW = 5.0  # Seconds for one round.
 
 
 def timed(run: Callable[[], Any]) -> float:
@@ -29,18 +30,18 @@ def timed(run: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def interleave(runs: list[Callable[[], Any]], seconds: float) -> list[float]:
-    """Median times. The first round warms up, the order alternates, and a very slow case is timed once."""
+def interleave(runs: list[Callable[[], Any]], seconds: float) -> list[list[float]]:
+    """Each run's time in each round. The first warms up, the order alternates, and a very slow case is timed once."""
     first = [timed(run) for run in runs]
-    if sum(first) > 2 * seconds and sum(first := [timed(run) for run in runs]) > 2 * seconds:
-        return first
+    if sum(first) > _SLOW and sum(first := [timed(run) for run in runs]) > _SLOW:
+        return [[each] for each in first]
     times: list[list[float]] = [[] for _ in runs]
     order, end = list(range(len(runs))), time.perf_counter() + seconds
     while len(times[0]) < 21 or time.perf_counter() < end:
         for at in order:
             times[at].append(timed(runs[at]))
         order.reverse()
-    return [median(each) for each in times]
+    return times
 
 
 def memory(run: Callable[[], Any]) -> tuple[int, int]:
@@ -65,22 +66,28 @@ def memory(run: Callable[[], Any]) -> tuple[int, int]:
     return max(rise), sum(saved.values())
 
 
-def import_times() -> tuple[float, float]:
+def import_times() -> tuple[list[float], list[float]]:
     code = "from time import time; a = time(); import torchmetrics; b = time(); import mireg; print(time() - a, b - a)"
     ours, theirs = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.split()
-    return float(ours), float(theirs)
+    return [float(ours)], [float(theirs)]
 
 
 def row(
-    name: str, rival: str, ours: float, theirs: float, target: float, sizes: tuple[str, ...] = ("", "", "")
+    name: str, rival: str, ours: list[float], theirs: list[float], target: float, sizes: tuple[str, ...] = ("", "", "")
 ) -> list[str]:
-    verdict = "met" if theirs / ours >= target else "missed"
-    return [name, rival, f"{1000 * ours:.4g}", f"**{theirs / ours:.3g}×**", f"{target:.2g}× {verdict}", *sizes]
+    """Times are compared within a round, which cancels the machine's drift."""
+    ratios = [their / our for our, their in zip(ours, theirs, strict=True)]
+    ratio = median(ratios)
+    # The standard error of a median, from the median absolute deviation.
+    error = 1.86 * median(abs(each / ratio - 1) for each in ratios) / len(ratios) ** 0.5
+    speed_up = f"**{ratio:#.3g}×**" + (f" ± {error:.1%}" if len(ratios) > 1 else "")
+    verdict = "met" if ratio >= target else "missed"
+    return [name, rival, f"{1000 * median(ours):.4g}", speed_up, f"{target:.2g}× {verdict}", *sizes]
 
 
 def measure(case: cases.Case, seconds: float) -> list[list[str]]:
     runs = [case.ours, *(run for run, _ in case.rivals.values())]
-    ours, *others = interleave(runs, seconds)
+    ours, *others = interleave(runs, seconds * case.patience)
     (peak, saved), *footprints = map(memory, runs)
     rows = []
     for (name, (_, target)), theirs, (their_peak, their_saved) in zip(
@@ -91,7 +98,7 @@ def measure(case: cases.Case, seconds: float) -> list[list[str]]:
             f"{peak / max(their_peak, 1):.2f}",
             f"{saved / their_saved:.2f}" if their_saved else "",
         )
-        rows.append(row(case.name, name, ours, theirs / case.shares.get(name, 1), target, sizes))
+        rows.append(row(case.name, name, ours, [each / case.shares.get(name, 1) for each in theirs], target, sizes))
     return rows
 
 
@@ -108,7 +115,7 @@ if __name__ == "__main__":
         for case in tqdm((case for name in arguments.only if name in GROUPS for case in GROUPS[name]()), unit="case"):
             table += measure(case, arguments.seconds)
     if "rbm" in arguments.only:  # On the CPU, where scikit-learn runs.
-        table += [row(*result, target=2.0) for result in rbm_speed.compare(arguments.data)]
+        table += [row(name, rival, [a], [b], 2.0) for name, rival, a, b in rbm_speed.compare(arguments.data)]
     if "import" in arguments.only:
         table.append(row("`import mireg`", "torch and torchmetrics", *import_times(), 1 / 1.1))
     header = ["case", "rival", "ms", "speed-up", "target", "peak MB", "peak ratio", "saved ratio"]
