@@ -19,7 +19,7 @@ from .variational import correlations, draw_sweep
 BETAS = {"mnist": (1e-4, 1e-3, 1e-2, 0.1), "cifar10": (1e-4, 1e-3, 1e-2, 0.1), "covertype": (1e-3, 1e-2, 0.1, 0.3, 0.9)}
 # Training examples, epochs and seeds.
 FULL = {"mnist": (59000, 50, 3), "cifar10": (49000, 50, 3), "covertype": (None, 200, 4)}
-SHORT = {"mnist": (2000, 8, 1), "cifar10": (3000, 12, 1), "covertype": (20000, 40, 2)}
+SHORT = {"mnist": (4000, 20, 1), "cifar10": (3000, 12, 1), "covertype": (20000, 40, 2)}
 
 
 def run_one(args: argparse.Namespace, dataset: str, beta: float, examples: int | None, epochs: int, seed: int) -> Row:
