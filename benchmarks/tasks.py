@@ -136,8 +136,9 @@ def _sentences(folder: Path, seed: int, name: str, size: int, tests: int, lr: fl
     tokenize = partial(AutoTokenizer.from_pretrained(name), padding=True, truncation=True, max_length=32)
     sets = {part: Split(torch.tensor(tokenize(x).input_ids), y) for part, (x, y) in data.sst2(folder).items()}
     backbone = _FirstToken(AutoModel.from_pretrained(name, add_pooling_layer=False))
+    width = backbone.encoder.config.hidden_size
     splits = *sets["train"].draw(seed, size, 200), sets["test"][:tests]
-    return Task(backbone, 384, 2, *splits, lr=lr, epochs=10, batch_size=batch_size, end_to_end=True)
+    return Task(backbone, width, 2, *splits, lr=lr, epochs=10, batch_size=batch_size, end_to_end=True)
 
 
 def minilm(folder: Path, seed: int) -> Task:

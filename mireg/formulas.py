@@ -108,6 +108,10 @@ def log_mean(value: Tensor, scale: Tensor) -> Tensor:
     return value.abs().add_(TINY).log_().addcmul_(scale, scale, value=-0.5)
 
 
+def root_mean_square(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True) / math.sqrt(x.shape[-1])
+
+
 def class_logits(logits: Tensor) -> Tensor:
     """A single logit stands for two classes."""
     return logits if logits.shape[-1] > 1 else torch.cat([torch.zeros_like(logits), logits], -1)
@@ -123,8 +127,7 @@ def _steady(value: Tensor) -> Tensor:
     The slope of log |value| has no finite mean over features that cross zero, and its spikes wreck a backbone.
     """
     value = value.detach()
-    root_mean_square = torch.linalg.vector_norm(value, dim=-1, keepdim=True) / math.sqrt(value.shape[-1])
-    return value.abs().gt_(0.1 * root_mean_square)
+    return value.abs().gt_(0.1 * root_mean_square(value))
 
 
 def _unit_mean_factor(scale: Tensor, noise: Tensor) -> Tensor:

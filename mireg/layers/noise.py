@@ -1,11 +1,10 @@
 """How the layers set their noise."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..formulas import root_mean_square
 from ..runtime import no_autocast
 
 _RANK = 16
@@ -43,7 +42,7 @@ class NoiseLevel(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """The level as a matrix with one row a position. It is no view, so the caller can overwrite it cheaply."""
         rows, up = x.flatten(0, -2), self.up.to(x.dtype)
-        size = torch.linalg.vector_norm(rows, dim=1, keepdim=True) / math.sqrt(x.shape[-1]) + 1e-8
+        size = root_mean_square(rows) + 1e-8
         with no_autocast(x):
             hidden = (F.linear(rows, self.down.to(x.dtype)) / size).tanh()
             if self.size_bias is not None:  # As one more column, it costs no pass over the full width.
