@@ -104,3 +104,11 @@ def test_scripting_and_exporting_in_training_mode_raise():
         torch.jit.script(attached())
     with pytest.raises(RuntimeError, match=r"model\.eval"):
         torch.export.export(attached(), (batch()[0],), strict=False)
+
+
+@pytest.mark.parametrize("options", [{}, {"kind": "lognormal"}, {"latent_features": 4}])
+def test_a_detached_model_has_the_stock_graph(options):
+    model, (x, _) = mireg.detach(attached(**options)).eval(), batch()
+    ours, stock = (torch.export.export(each, (x,)).graph_module.code for each in (model, Net().eval()))
+    assert ours == stock
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
