@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 from scipy.spatial.distance import jensenshannon
 
-from benchmarks.jensen_shannon import gaussian_mean
+from benchmarks.papers.jensen_shannon import gaussian_mean
 from mireg import bounds
 
 

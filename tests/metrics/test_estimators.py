@@ -10,7 +10,7 @@ from torch.distributions import Bernoulli, Normal, kl_divergence
 from torch.testing import assert_close
 
 import mireg
-from benchmarks.channels import CHANNELS, linear_gaussian
+from benchmarks.estimators.channels import CHANNELS, linear_gaussian
 from mireg.metrics.pairwise import Kernel
 from mireg.metrics.posteriors import Posteriors
 

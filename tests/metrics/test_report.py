@@ -5,7 +5,7 @@ from torch import nn
 from torch.distributions import Normal
 
 import mireg
-from benchmarks.channels import linear_gaussian
+from benchmarks.estimators.channels import linear_gaussian
 from tests.support import attached, batch
 
 

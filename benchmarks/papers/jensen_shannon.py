@@ -12,8 +12,8 @@ from tqdm import tqdm
 import mireg
 from mireg import bounds
 
-from . import common
-from .data import Split
+from .. import common
+from ..common.data import Split
 
 
 def gaussian_mean(t: float, variance: float) -> dict[str, float]:

@@ -10,9 +10,10 @@ import torch
 from matplotlib import pyplot
 from tqdm import tqdm
 
-from . import common, data
-from .common import Results, Row
-from .data import Split
+from .. import common
+from ..common import data
+from ..common import Results, Row
+from ..common.data import Split
 from .encoders import Recipe, convolutional, fit, outcome, tabular
 from .variational import correlations, draw_sweep
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import mireg
 
-from . import data
+from ..common import data
 
 EPOCHS = 6
 # One epoch of training, which returns the weights, the hidden bias and the visible bias.

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 import mireg
 
-from .common import Row, accuracy, logits_for, train
-from .data import Split
+from ..common import Row, accuracy, logits_for, train
+from ..common.data import Split
 
 
 @dataclass(frozen=True)

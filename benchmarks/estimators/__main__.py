@@ -16,9 +16,9 @@ from tqdm import tqdm
 
 import mireg
 
-from . import common
+from .. import common
 from .channels import CHANNELS
-from .common import Results, Row
+from ..common import Results, Row
 
 OURS = "marginal", "covariance", "leave_one_out", "contrastive"
 RIVALS = "mine", "infonce", "ksg"

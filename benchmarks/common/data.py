@@ -101,16 +101,16 @@ def _cached(file: Path, build: Callable[[], dict[str, Split]]) -> dict[str, Spli
 
 
 def resnet_features(folder: Path) -> dict[str, Split]:
-    """Pooled ResNet-18 features at 96 pixels of CIFAR-10 ("train", "test") and of MNIST ("foreign")."""
+    """Pooled ResNet-18 features at 64 pixels of CIFAR-10 ("train", "test") and of MNIST ("foreign")."""
 
     def build() -> dict[str, Split]:
         import timm
 
         backbone = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
         train, test = images("cifar10", folder)
-        parts = {"train": train[:8000], "test": test[:4000], "foreign": images("mnist", folder)[1][:1000]}
+        parts = {"train": train[:5000], "test": test[:3000], "foreign": images("mnist", folder)[1][:500]}
         return {
-            name: part.map(lambda x: torch.cat([backbone(for_imagenet(b, 96)) for b in tqdm(x.split(100), "features")]))
+            name: part.map(lambda x: torch.cat([backbone(for_imagenet(b, 64)) for b in tqdm(x.split(100), "features")]))
             for name, part in parts.items()
         }
 
@@ -118,7 +118,7 @@ def resnet_features(folder: Path) -> dict[str, Split]:
 
 
 def distilbert_features(folder: Path) -> dict[str, Split]:
-    """DistilBERT's first-token features of SST-2."""
+    """DistilBERT's first-token features of SST-2, for every third training sentence and all others."""
 
     def build() -> dict[str, Split]:
         from transformers import AutoModel, AutoTokenizer
@@ -132,6 +132,9 @@ def distilbert_features(folder: Path) -> dict[str, Split]:
             tokens = (tokenize(batch, padding=True, return_tensors="pt") for batch in tqdm(batches, "features"))
             return Split(torch.cat([backbone(**t).last_hidden_state[:, 0].clone() for t in tokens]), labels[order])
 
-        return {split: encode(*part) for split, part in sst2(folder).items()}
+        return {
+            split: encode(x[::step], y[::step])
+            for (split, (x, y)), step in zip(sst2(folder).items(), (3, 1, 1), strict=True)
+        }
 
     return _cached(folder / "distilbert-features.pt", build)

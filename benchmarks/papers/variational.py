@@ -12,8 +12,9 @@ from tqdm import tqdm
 
 import mireg
 
-from . import common, data
-from .common import Results, Row
+from .. import common
+from ..common import data
+from ..common import Results, Row
 from .encoders import Recipe, dense, fit, outcome, prepare
 
 DATASETS, ENCODERS = ("mnist", "cifar10"), ("normal", "lognormal", "rbm")

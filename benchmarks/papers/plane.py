@@ -6,7 +6,8 @@ from torchmetrics import MetricCollection
 
 import mireg
 
-from . import common, data
+from .. import common
+from ..common import data
 from .encoders import dense
 
 if __name__ == "__main__":

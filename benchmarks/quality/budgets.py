@@ -6,7 +6,7 @@ from tqdm import tqdm
 
 import mireg
 
-from . import common
+from .. import common
 from .tasks import TASKS
 
 BUDGETS = 2, 5, 20, 100

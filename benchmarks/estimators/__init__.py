@@ -1,0 +1,1 @@
+"""The estimators and the brackets, on channels of known information."""

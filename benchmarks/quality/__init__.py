@@ -1,0 +1,1 @@
+"""Does the bottleneck pay, against tuned regularizers with the same validation data?"""
