@@ -13,12 +13,12 @@ import timm
 import torch
 import torchvision
 import transformers
+from mireg.record import tensors
 from torch import Tensor, nn
 from tqdm import tqdm
 from transformers.models.auto import modeling_auto
 
 import mireg
-from mireg.record import tensors
 
 from . import common
 

@@ -1,19 +1,17 @@
 """Turn a PyTorch classifier into a variational classifier, and measure its mutual information."""
 
 from . import bounds, plot
-from .attaching import attach, detach
+from .attaching import attach, bottlenecks, detach, load, track
+from .inference import Prediction, predict, sampling
 from .layers import BernoulliRBMBottleneck, GaussianBottleneck, LogNormalBottleneck, StochasticBottleneck
-from .metrics import JensenShannonInformation, LabelInformation, MutualInformation, Report, measure
-from .penalty import InformationPenalty
-from .prediction import Prediction, predict, sampling
-from .rates import rate
-from .saving import load
-from .schedules import AutoBeta, TargetRate, Warmup
-from .tracking import bottlenecks, track
+from .metrics import Curve, JensenShannonInformation, LabelInformation, MutualInformation, Report, measure, probe
+from .penalties import AutoBeta, InformationPenalty, TargetRate, Warmup
+from .rates.rate import rate
 
 __all__ = [
     "AutoBeta",
     "BernoulliRBMBottleneck",
+    "Curve",
     "GaussianBottleneck",
     "InformationPenalty",
     "JensenShannonInformation",
@@ -33,6 +31,7 @@ __all__ = [
     "measure",
     "plot",
     "predict",
+    "probe",
     "rate",
     "sampling",
     "track",

@@ -17,8 +17,8 @@ from tqdm import tqdm
 import mireg
 
 from .. import common
-from .channels import CHANNELS
 from ..common import Results, Row
+from .channels import CHANNELS
 
 OURS = "marginal", "covariance", "leave_one_out", "contrastive"
 RIVALS = "mine", "infonce", "ksg"

@@ -11,8 +11,7 @@ from matplotlib import pyplot
 from tqdm import tqdm
 
 from .. import common
-from ..common import data
-from ..common import Results, Row
+from ..common import Results, Row, data
 from ..common.data import Split
 from .encoders import Recipe, convolutional, fit, outcome, tabular
 from .variational import correlations, draw_sweep

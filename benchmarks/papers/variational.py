@@ -13,8 +13,7 @@ from tqdm import tqdm
 import mireg
 
 from .. import common
-from ..common import data
-from ..common import Results, Row
+from ..common import Results, Row, data
 from .encoders import Recipe, dense, fit, outcome, prepare
 
 DATASETS, ENCODERS = ("mnist", "cifar10"), ("normal", "lognormal", "rbm")

@@ -9,11 +9,11 @@ import torch
 from tqdm import tqdm
 
 from .. import common
-from .methods import LADDERS, fit
+from .methods import LADDERS, UNTUNED, fit
 from .search import tuned_runs
 from .tasks import TASKS
 
-METHODS = ["plain", *LADDERS]
+METHODS = ["plain", *LADDERS, *UNTUNED]
 
 
 def run(task: str, method: str, value: float, seed: int) -> common.Row:

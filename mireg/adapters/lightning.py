@@ -2,11 +2,11 @@
 
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from ..penalty import InformationPenalty
-from ..schedules import AutoBeta
+from ..penalties import AutoBeta, InformationPenalty
 
 __all__ = ["InformationCallback"]
 
@@ -14,62 +14,110 @@ __all__ = ["InformationCallback"]
 class InformationCallback(Callback):
     """Serves the `InformationPenalty` that is an attribute of the LightningModule, and so is in its checkpoints.
 
-    It logs `beta` and `train_information`. If the validation step calls the criterion, it also logs `val_information`
-    and `val_task_loss`. It steps the schedule after each optimizer step and after each validation.
+    It logs `beta`, `train_information` and `train_task_loss`. If the validation or the test step calls the criterion,
+    it logs the last two for that stage as well. It steps the schedule after each optimizer step and each validation.
 
     Args:
-        monitor: The logged validation loss that `AutoBeta` follows. It must not include the penalty.
+        monitor: The logged validation loss that `AutoBeta` follows. It must not include the penalty. With several
+            loaders, names end as Lightning's do, such as "val_task_loss/dataloader_idx_0".
+
+    Examples:
+        >>> from mireg.adapters.lightning import InformationCallback
+        >>> InformationCallback().monitor
+        'val_task_loss'
     """
 
     def __init__(self, monitor: str = "val_task_loss") -> None:
         self.monitor = monitor
-        self._step = 0
-        self._logged: Tensor | None = None
+        self._criterion: InformationPenalty | None = None
+        self._global_step = 0
+        self._rate_before: Tensor | None = None
+        self._sums: dict[int, Tensor] = {}  # By loader: nats, examples, loss and terms.
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        _criterion(pl_module)
+        self._criterion = None  # It may be built only in `configure_model`, which comes later.
 
-    def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        self._step = trainer.global_step
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        self._global_step = trainer.global_step
+        self._start_batch(pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
-        criterion = _criterion(pl_module)
-        if (rate := self._new_rate(criterion)) is not None:
-            pl_module.log("train_information", rate, on_step=True, on_epoch=True, sync_dist=True)
-        pl_module.log_dict({name: beta.clone() for name, beta in criterion.betas().items()})
-        if trainer.global_step != self._step:  # Not while gradients accumulate.
+        criterion = self._find(pl_module)
+        if criterion.rate is not self._rate_before:
+            means = {"train_information": criterion.rate, "train_task_loss": criterion.task_loss}
+            logs = {name: mean for name, mean in means.items() if mean is not None}
+            pl_module.log_dict(logs, on_step=True, on_epoch=True, sync_dist=True, batch_size=1)
+        pl_module.log_dict({name: beta.clone() for name, beta in criterion.betas().items()}, batch_size=1)
+        if trainer.global_step != self._global_step:  # Not while gradients accumulate.
             criterion.step()
 
-    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
-        criterion = _criterion(pl_module)
-        if (rate := self._new_rate(criterion)) is not None:
-            pl_module.log("val_information", rate, sync_dist=True)
-            if criterion.task_loss is not None:
-                pl_module.log("val_task_loss", criterion.task_loss, sync_dist=True)
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
+    ) -> None:
+        self._start_batch(pl_module)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        criterion = self._find(pl_module)
+        if criterion.rate is None or criterion.rate is self._rate_before:
+            return
+        examples, terms = (torch.zeros_like(criterion.rate) + count for count in criterion.counts)
+        if criterion.task_loss is None:
+            loss = terms = torch.zeros_like(terms)
+        else:
+            loss = (criterion.task_loss * terms).where(terms > 0, 0)  # A batch with no label has a mean of NaN.
+        sums = torch.stack([criterion.rate * examples, examples, loss, terms])
+        self._sums[dataloader_idx] = self._sums.get(dataloader_idx, 0) + sums
+
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        self._log_means(trainer, pl_module, "val", len(batches))
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._log_means(trainer, pl_module, "test", len(trainer.num_test_batches))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        criterion = _criterion(pl_module)
+        criterion = self._find(pl_module)
         if trainer.state.fn != "fit" or not any(isinstance(each, AutoBeta) for each in criterion.schedules):
             return
         if self.monitor not in trainer.callback_metrics:
             raise ValueError(
                 f"AutoBeta needs {self.monitor!r}, and the logs have {list(trainer.callback_metrics)}. "
-                "Call the criterion in `validation_step`, or name your own validation loss with `monitor=`."
+                "Call the criterion in `validation_step`, or name the validation loss to follow with `monitor=`."
             )
         if not trainer.sanity_checking:
             criterion.step(trainer.callback_metrics[self.monitor])
 
-    def _new_rate(self, criterion: InformationPenalty) -> Tensor | None:
-        """The rate, if the step that just ended called the criterion."""
-        before, self._logged = self._logged, criterion.rate
-        return None if criterion.rate is before else criterion.rate
+    def _start_batch(self, module: LightningModule) -> None:
+        self._rate_before = self._find(module).rate  # A step that calls the criterion replaces it.
 
+    def _log_means(self, trainer: Trainer, module: LightningModule, stage: str, loaders: int) -> None:
+        for loader in range(loaders):
+            sums = self._sums.pop(loader, torch.zeros(4, dtype=torch.float32, device=module.device))
+            nats, examples, loss, terms = trainer.strategy.reduce(sums, reduce_op="sum")
+            suffix = f"/dataloader_idx_{loader}" if loaders > 1 else ""
+            if examples:
+                module.log(f"{stage}_information{suffix}", nats / examples, sync_dist=True)
+            if terms:
+                module.log(f"{stage}_task_loss{suffix}", loss / terms, sync_dist=True)
 
-def _criterion(module: LightningModule) -> InformationPenalty:
-    found = [child for child in module.children() if isinstance(child, InformationPenalty)]
-    if len(found) != 1:
-        raise ValueError(
-            f"Expected one InformationPenalty on the LightningModule, found {len(found)}. "
-            "Assign it in `__init__`: `self.criterion = mireg.InformationPenalty(loss, self.model)`."
-        )
-    return found[0]
+    def _find(self, module: LightningModule) -> InformationPenalty:
+        if self._criterion is None:
+            found = [each for each in module.modules() if isinstance(each, InformationPenalty)]
+            if len(found) != 1:
+                raise ValueError(
+                    f"Expected one InformationPenalty on the LightningModule, found {len(found)}. Assign it in "
+                    "`__init__` or `configure_model`: `self.criterion = mireg.InformationPenalty(loss, self.model)`."
+                )
+            self._criterion = found[0]
+        return self._criterion

@@ -3,21 +3,32 @@
 import math
 from typing import Any, NamedTuple
 
-import torch
-
-from .. import checks
+from .._utils import checks
+from .._utils.precision import as_float64
 from .divergences import as_values
 
 
 def leading_scale(information: float, examples: int) -> float:
-    """√I · log n / √n, the order of the gap (eq. 1), for I(X;U) and the size of the training set."""
+    """√I · log n / √n, the order of the gap, for I(X;U) and the size of the training set.
+
+    This is eq. 1 of [Vera et al. (2023)](https://arxiv.org/abs/2010.11642).
+
+    Examples:
+        >>> round(bounds.leading_scale(4.0, examples=100), 3)
+        0.921
+    """
     checks.non_negative("information", information)
     checks.count("examples", examples)
     return math.sqrt(information / examples) * math.log(examples)
 
 
 class Constants(NamedTuple):
-    """A_δ, B_δ, C_δ and D_δ."""
+    """A_δ, B_δ, C_δ and D_δ.
+
+    Examples:
+        >>> bounds.theorem_constants(0.05, classes=10, units=8, second_moment=1.0, rarest=0.1)._fields
+        ('a', 'b', 'c', 'd')
+    """
 
     a: float
     b: float
@@ -26,7 +37,7 @@ class Constants(NamedTuple):
 
 
 def theorem_constants(delta: float, *, classes: int, units: int, second_moment: float, rarest: float) -> Constants:
-    """The constants of eqs. 35–36.
+    """The constants of eqs. 35 and 36 of [Vera et al. (2023)](https://arxiv.org/abs/2010.11642).
 
     Args:
         delta: The probability with which the theorem may fail.
@@ -34,6 +45,10 @@ def theorem_constants(delta: float, *, classes: int, units: int, second_moment: 
         units: The width of the code.
         second_moment: S, a bound on each unit's E[U²|x].
         rarest: The probability of the rarest label.
+
+    Examples:
+        >>> round(bounds.theorem_constants(0.05, classes=10, units=8, second_moment=1.0, rarest=0.1).b, 2)
+        3.37
     """
     checks.count("classes", classes, least=2)
     checks.count("units", units)
@@ -46,7 +61,12 @@ def theorem_constants(delta: float, *, classes: int, units: int, second_moment: 
 
 
 class Fit(NamedTuple):
-    """The line gap ≤ a √I + b, and how far above the gaps it lies on average."""
+    """The line gap ≤ a √I + b, and how far above the gaps it lies on average.
+
+    Examples:
+        >>> bounds.tightest_fit([0, 4], [1, 2]).slack
+        0.0
+    """
 
     a: float
     b: float
@@ -54,9 +74,16 @@ class Fit(NamedTuple):
 
 
 def tightest_fit(information: Any, gaps: Any) -> Fit:
-    """The a ≥ 0 and b of eq. 176 that lie above every run of a β sweep with the least mean slack."""
+    """The line a √I + b, with a ≥ 0, that lies above every run of a β sweep with the least mean slack.
+
+    This is eq. 176 of [Vera et al. (2023)](https://arxiv.org/abs/2010.11642).
+
+    Examples:
+        >>> bounds.tightest_fit(information=[0, 4], gaps=[1, 2])
+        Fit(a=0.5, b=1.0, slack=0.0)
+    """
     roots = as_values("information", information).flatten().sqrt()
-    gaps = torch.as_tensor(gaps, dtype=torch.float64).cpu().flatten()
+    gaps = as_float64(gaps).flatten()
     if gaps.shape != roots.shape or not (gaps + roots).isfinite().all():
         raise ValueError(f"Expected one finite gap for each finite information, got {len(gaps)} and {len(roots)}.")
     # The best line is the edge of the points' upper hull that spans their mean root.

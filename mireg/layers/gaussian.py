@@ -1,22 +1,33 @@
 """Additive Gaussian noise."""
 
 import math
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution, Normal
 
-from .. import checks
-from ..codes import NormalCode
-from ..priors import Prior
-from ..runtime import widen
-from .base import BuiltInBottleneck
-from .noise import NoiseLevel, bounded_std
+from .._utils import checks
+from .._utils.precision import no_autocast, widen
+from ..rates.internals import exporting
+from . import draws as standard
+from .base import StochasticBottleneck
+from .draws import Draws
+from .noise import LowRank, NoiseLevel, add_weighted_sum, bounded_std, through_bounded_std
+from .posterior import Posterior
+from .priors import Prior
+
+_MAX_LATENT_STD = 2.0
+_LOG_RANGE = 200  # The logarithm of any float32 lies in an interval of this width.
+_ROUNDING_NATS = 0.125
 
 
-class GaussianBottleneck(BuiltInBottleneck):
-    """The code u = μ(x) + σ(x) ε of a variational classifier (eq. 57).
+class GaussianBottleneck(StochasticBottleneck):
+    """The code u = μ(x) + σ(x) ε of a variational classifier.
 
     Without `latent_features`, μ(x) = x and σ is relative to the root mean square of x, so the layer is a drop-in
-    like `nn.Dropout`. With it, μ and σ come from two linear maps, and σ lies between 0.0002 and 2.
+    like `nn.Dropout`. With it, μ and σ come from two linear maps, and σ lies between 0.0002 and 2. That is eq. 57 of
+    [Vera et al. (2023)](https://arxiv.org/abs/2010.11642).
 
     Args:
         in_features: The width of the input.
@@ -26,6 +37,12 @@ class GaussianBottleneck(BuiltInBottleneck):
         initial_noise: Where σ starts in the same-width form, relative to the root mean square.
             0.5 is as loud as dropout 0.2.
         bias: Whether the linear map to μ has a bias.
+
+    Examples:
+        >>> layer = mireg.GaussianBottleneck(8)
+        >>> x = torch.randn(4, 8)
+        >>> torch.equal(layer(x), x), torch.equal(layer.eval()(x), x)
+        (False, True)
     """
 
     def __init__(
@@ -35,12 +52,12 @@ class GaussianBottleneck(BuiltInBottleneck):
         *,
         dim: int = -1,
         prior: str = "marginal",
-        initial_noise: float = 0.5,
+        initial_noise: float = 0.25,
         bias: bool = True,
     ) -> None:
         super().__init__(in_features, latent_features, dim=dim)
         checks.positive("initial_noise", initial_noise)
-        self.prior = Prior(prior, NormalCode, self.out_features)
+        self.prior = Prior(prior, NormalPosterior, self.out_features)
         self.noise: nn.Module
         if latent_features is None:
             self.noise = NoiseLevel(in_features, math.log(initial_noise), relative=True)
@@ -48,11 +65,178 @@ class GaussianBottleneck(BuiltInBottleneck):
             self.encoder = nn.Linear(in_features, latent_features, bias=bias)
             self.noise = nn.Linear(in_features, latent_features)
 
-    def _encode(self, features: Tensor) -> NormalCode:
-        if self.latent_features is not None:
-            return NormalCode(widen(self.encoder(features)), bounded_std(widen(self.noise(features)), 2.0))
-        features = widen(features)
-        return NormalCode(features, self.noise(features).exp_().view_as(features))
+    def posterior(self, x: Tensor) -> Distribution:
+        features = self.features(x)
+        if exporting(x):
+            return NormalPosterior.without_noise(features if self.latent_features is None else self.encoder(features))
+        if self.latent_features is None:
+            features = widen(features)
+            return RelativeNormalPosterior(features, self.noise().to(features.dtype))
+        return BoundedNormalPosterior(widen(self.encoder(features)), widen(self.noise(features)), _MAX_LATENT_STD)
 
-    def _centre(self, x: Tensor) -> Tensor:
-        return self.features(x) if self.latent_features is None else self.encoder(self.features(x))
+
+class NormalPosterior(Normal, Posterior):
+    """Independent normal units. A prior's rows are the mean and the variance."""
+
+    rows = 2
+
+    def __init__(self, loc: Tensor, scale: Tensor) -> None:
+        Distribution.__init__(self, loc.shape, validate_args=False)
+        self.inputs = loc, scale
+        self.loc = self.centre = loc
+        self.scale = scale
+
+    @staticmethod
+    def without_noise(loc: Tensor) -> "NormalPosterior":
+        """For export, which needs the centre alone."""
+        return NormalPosterior(loc, loc)
+
+    @staticmethod
+    def table(free: Tensor) -> Tensor:
+        return torch.stack([free[0], free[1].exp()])
+
+    @staticmethod
+    def prior(table: Tensor) -> Distribution:
+        return Normal(table[0], table[1].sqrt())
+
+    @classmethod
+    def adopt(cls, distribution: Distribution) -> Posterior | None:
+        if type(distribution) is Normal or isinstance(distribution, NormalPosterior):
+            return NormalPosterior(*torch.broadcast_tensors(widen(distribution.loc), widen(distribution.scale)))
+        return None
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Normal:
+        return Normal(self.loc.expand(batch_shape), self.scale.expand(batch_shape), validate_args=False)
+
+    def is_as_built(self) -> bool:
+        return self.loc is self.inputs[0] and self.scale is self.inputs[1]
+
+    def draw(self, shared: bool) -> Draws:
+        return standard.normal(self.loc, shared=shared)
+
+    def code(self, draws: Draws) -> Tensor:
+        if torch.is_grad_enabled():
+            return standard.times(self.scale, draws) + self.loc
+        return standard.times(self._take_scale(), draws, overwrite=True).add_(self.loc)
+
+    def divergence(self, table: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Σ (E[(u − m)²] / v + log v − 1) / 2 − log σ, for a prior with mean m and variance v."""
+        mean, variance = table.unbind()
+        spread = second_moment(self.loc, self.scale, mean)
+        constant = torch.rsub(variance.log().sum(), -len(variance) / 2, alpha=-0.5)
+        with no_autocast(spread):
+            cross_entropy = add_weighted_sum(constant, spread, variance.reciprocal(), 0.5)
+            return self._less_log_scales(cross_entropy), [self.loc, spread]
+
+    def gradients(self, draws: Draws, table: Tensor, grad_code: Tensor, grad_kl: Tensor) -> list[Tensor]:
+        """dKL/dμ = (μ − m) / v, and dKL/d log σ = σ² / v − 1."""
+        mean, variance = table.unbind()
+        grad_kl = grad_kl.unsqueeze(-1)
+        work = self._take_scale()
+        grad_log_scale = standard.times(work, draws).mul_(grad_code)
+        grad_log_scale.addcmul_(work.square_().div_(variance), grad_kl).sub_(grad_kl)
+        torch.sub(self.loc, mean, out=work).div_(variance)
+        grad_loc = torch.addcmul(grad_code, work, grad_kl, out=work)
+        return self._to_inputs(grad_loc, grad_log_scale)
+
+    def first_divergence(self) -> Tensor:
+        """The prior is a mixture of N(0, v) over all v. Each position pays for its best v, and for naming it."""
+        units = self.loc.shape[-1]
+        best_variance = second_moment(self.loc, self.scale, 0.0).mean(-1)
+        with no_autocast(best_variance):
+            return self._less_log_scales(units / 2 * best_variance.log() + cost_of_a_scale(units))
+
+    def _take_scale(self) -> Tensor:
+        """σ, in a tensor that the caller may overwrite."""
+        return self.scale.clone()
+
+    def _less_log_scales(self, nats: Tensor) -> Tensor:
+        return nats - self.scale.log().sum(-1)
+
+    def _to_inputs(self, grad_loc: Tensor, grad_log_scale: Tensor) -> list[Tensor]:
+        return [grad_loc, grad_log_scale.div_(self.scale)]
+
+
+class _LazyNormalPosterior(NormalPosterior):
+    """σ is a function of the inputs, which is worked out only when it is needed."""
+
+    def __init__(self, loc: Tensor, *others: Tensor) -> None:
+        Distribution.__init__(self, loc.shape, validate_args=False)
+        self.inputs = loc, *others
+        self.loc = self.centre = loc
+        self._scale: Tensor | None = None
+
+    @property
+    def scale(self) -> Tensor:
+        if self._scale is None:
+            with no_autocast(self.loc):
+                self._scale = self._new_scale()
+        return self._scale
+
+    @scale.setter
+    def scale(self, value: Tensor) -> None:
+        self._scale = value
+
+    def is_as_built(self) -> bool:
+        return self.loc is self.inputs[0] and self._scale is None
+
+    def _new_scale(self) -> Tensor:
+        raise NotImplementedError
+
+    def _take_scale(self) -> Tensor:
+        scale = self.scale
+        self._scale = None
+        return scale
+
+
+class BoundedNormalPosterior(_LazyNormalPosterior):
+    """N(loc, σ²), where σ is `level` squashed below `max_std`."""
+
+    def __init__(self, loc: Tensor, level: Tensor, max_std: float) -> None:
+        super().__init__(loc, level)
+        self.constants = (max_std,)
+
+    def _new_scale(self) -> Tensor:
+        return bounded_std(self.inputs[1], *self.constants)
+
+    def _to_inputs(self, grad_loc: Tensor, grad_log_scale: Tensor) -> list[Tensor]:
+        scale = self._take_scale()
+        return [grad_loc, through_bounded_std(grad_log_scale.div_(scale), scale, *self.constants)]
+
+
+class RelativeNormalPosterior(_LazyNormalPosterior):
+    """N(x, σ²), where log σ is a low-rank function of x. The inputs are x and the weights of a `NoiseLevel`."""
+
+    _network: LowRank | None = None
+
+    @property
+    def network(self) -> LowRank:
+        if self._network is None:
+            self._network = LowRank.of(self.inputs[0], self.inputs[1])
+        return self._network
+
+    def worth_saving(self) -> tuple[Tensor, ...]:
+        return self.network.narrow
+
+    def restore(self, saved: tuple[Tensor, ...]) -> None:
+        self._network = LowRank.of(self.inputs[0], self.inputs[1], saved)
+
+    def _new_scale(self) -> Tensor:
+        return self.network.level().exp_()
+
+    def _less_log_scales(self, nats: Tensor) -> Tensor:
+        # From the narrow factors, with no pass over the full width.
+        return add_weighted_sum(nats, self.network.hidden, self.network.up.sum(1), -1)
+
+    def _to_inputs(self, grad_loc: Tensor, grad_log_scale: Tensor) -> list[Tensor]:
+        return self.network.backward(grad_log_scale, grad_loc)
+
+
+def second_moment(loc: Tensor, scale: Tensor, around: Tensor | float) -> Tensor:
+    """E[(u − around)²] for u ~ N(loc, scale²)."""
+    return (loc - around).pow_(2).addcmul_(scale, scale)
+
+
+def cost_of_a_scale(units: int) -> float:
+    """The nats that it takes to name a log-scale on a grid so fine that rounding to it costs almost nothing."""
+    return math.log(_LOG_RANGE * math.sqrt(units)) + _ROUNDING_NATS

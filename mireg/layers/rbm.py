@@ -1,22 +1,33 @@
 """Binary codes from a restricted Boltzmann machine."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributions import Bernoulli, Distribution
 from torch.hub import tqdm
 
-from .. import checks
-from ..codes import BernoulliCode
-from ..priors import Prior
-from ..runtime import widen
-from .base import BuiltInBottleneck
+from .._utils import checks
+from .._utils.precision import no_autocast, widen
+from ..rates.internals import exporting
+from . import draws as standard
+from .base import StochasticBottleneck
+from .draws import Draws
+from .noise import add_weighted_sum
+from .posterior import Posterior, smooth
+from .priors import Prior
+
+_DEFAULT_LR = {"bernoulli": 0.1, "gaussian": 0.005}
+_DIVERGED_ERROR = 1e12
+_LEAST_STD_SHARE = 0.1  # Of the mean over the units. One that barely varies would otherwise be blown up.
 
 
-class BernoulliRBMBottleneck(BuiltInBottleneck):
-    """The hidden units of an RBM: u ~ Bernoulli(sigmoid(Wx + b)) (eq. 62).
+class BernoulliRBMBottleneck(StochasticBottleneck):
+    """The hidden units of an RBM: u ~ Bernoulli(sigmoid(Wx + b)).
 
+    This is eq. 62 of [Vera et al. (2023)](https://arxiv.org/abs/2010.11642).
     In training it returns exact zeros and ones with a straight-through gradient, and in eval mode their probabilities.
     Train it end to end with the penalty, or without labels with `fit`.
 
@@ -26,6 +37,12 @@ class BernoulliRBMBottleneck(BuiltInBottleneck):
         dim: The feature axis.
         prior: "marginal" (the running mean activation), "learned" or "standard" (fair coins).
         visible: "bernoulli" for inputs in [0, 1], or "gaussian" for real ones, which the first `fit` standardizes.
+
+    Examples:
+        >>> rbm = mireg.BernoulliRBMBottleneck(6, 4)
+        >>> errors = rbm.fit(torch.rand(200, 6).round(), epochs=2, progress=False)
+        >>> rbm(torch.rand(50, 6)).unique().tolist()
+        [0.0, 1.0]
     """
 
     input_mean: Tensor
@@ -43,7 +60,7 @@ class BernoulliRBMBottleneck(BuiltInBottleneck):
         super().__init__(in_features, latent_features, dim=dim)
         checks.one_of("visible", visible, ("bernoulli", "gaussian"))
         self.gaussian = visible == "gaussian"
-        self.prior = Prior(prior, BernoulliCode, self.out_features)
+        self.prior = Prior(prior, BernoulliPosterior, self.out_features)
         self.weight = nn.Parameter(torch.empty(self.out_features, in_features))
         self.hidden_bias = nn.Parameter(torch.empty(self.out_features))
         # No task loss reaches it, and DDP stalls on a parameter that waits for a gradient.
@@ -61,11 +78,9 @@ class BernoulliRBMBottleneck(BuiltInBottleneck):
             self.input_mean.zero_()
             self.input_std.fill_(1)
 
-    def _encode(self, features: Tensor) -> BernoulliCode:
-        return BernoulliCode(widen(self._hidden_logits(self._standardize(features))))
-
-    def _centre(self, x: Tensor) -> Tensor:
-        return self._hidden_logits(self._standardize(self.features(x))).sigmoid()
+    def posterior(self, x: Tensor) -> Distribution:
+        logits = self._hidden_logits(self._standardize(self.features(x)))
+        return BernoulliPosterior(logits if exporting(x) else widen(logits))
 
     def free_energy(self, x: Tensor) -> Tensor:
         """−log p(x) up to a constant, for each example and position."""
@@ -98,7 +113,9 @@ class BernoulliRBMBottleneck(BuiltInBottleneck):
         persistent: bool = False,
         progress: bool = True,
     ) -> list[float]:
-        """Train without labels, by contrastive divergence with weight decay (eq. 63).
+        """Train without labels, by contrastive divergence with weight decay.
+
+        This is eq. 63 of [Vera et al. (2023)](https://arxiv.org/abs/2010.11642).
 
         Args:
             data: All the examples, shaped as `forward` takes them. They may stay on the CPU.
@@ -106,7 +123,7 @@ class BernoulliRBMBottleneck(BuiltInBottleneck):
             batch_size: Examples in each update.
             lr: The default is 0.1 for Bernoulli visible units, and 0.005 for Gaussian ones.
             momentum: A number, or a function of the epoch.
-            weight_decay: λ of eq. 63. It applies to the weights alone.
+            weight_decay: It applies to the weights alone.
             steps: Gibbs steps in each update: the k of CD-k.
             persistent: Continue the chains between updates, instead of restarting them at the data.
             progress: Show a progress bar.
@@ -114,7 +131,13 @@ class BernoulliRBMBottleneck(BuiltInBottleneck):
         Returns:
             The mean squared reconstruction error of each epoch, on its last batch.
         """
-        lr = (0.005 if self.gaussian else 0.1) if lr is None else lr
+        if not isinstance(data, Tensor):
+            raise TypeError(
+                f"`fit` takes all the examples in one tensor, got {type(data).__name__}. Use `torch.as_tensor(array)` "
+                "for an array, or `torch.cat([x for x, _ in loader])` for a loader."
+            )
+        if lr is None:
+            lr = _DEFAULT_LR["gaussian" if self.gaussian else "bernoulli"]
         for name, value in {"epochs": epochs, "batch_size": batch_size, "steps": steps, "len(data)": len(data)}.items():
             checks.count(name, value)
         checks.positive("lr", lr)
@@ -124,19 +147,20 @@ class BernoulliRBMBottleneck(BuiltInBottleneck):
         self._prepare(rows)
         parameters = self.weight, self.hidden_bias, self.visible_bias
         velocities = [torch.zeros_like(parameter) for parameter in parameters]
-        chains, errors = None, []
+        chains = None
+        errors = []
         with tqdm(total=epochs, unit="epoch", disable=not progress) as bar:
             for epoch in range(epochs):
                 keep = momentum(epoch) if callable(momentum) else momentum
                 for index in torch.randperm(len(rows), device=rows.device).split(batch_size):
-                    batch = self._standardize(rows.index_select(0, index).to(self.weight))
+                    batch = self._standardize(rows.index_select(0, index).to(self.weight.dtype).to(self.weight.device))
                     reached = self._contrast(batch, chains, steps, persistent, velocities, keep)
                     chains = reached if persistent else None
                     velocities[0].sub_(self.weight, alpha=weight_decay)
                     for parameter, velocity in zip(parameters, velocities, strict=True):
                         parameter.add_(velocity, alpha=lr)
                 errors.append(F.mse_loss(self._visible(self._hidden_probs(batch), sample=False), batch).item())
-                if not errors[-1] < 1e12:
+                if not errors[-1] < _DIVERGED_ERROR:
                     self.load_state_dict(before)
                     raise RuntimeError(f"Contrastive divergence diverged, and was undone. Use an lr below {lr}.")
                 bar.update(1)
@@ -152,10 +176,9 @@ class BernoulliRBMBottleneck(BuiltInBottleneck):
                 'Scale the data, or build the layer with `visible="gaussian"`.'
             )
         if self.gaussian and not self.input_mean.any() and (self.input_std == 1).all():
-            std, mean = torch.std_mean(widen(rows), 0, correction=0)
+            std, mean = torch.std_mean(rows.float(), 0, correction=0)
             self.input_mean.copy_(mean)
-            # A unit that barely varies would otherwise be blown up to the size of the others.
-            self.input_std.copy_(std.clamp_min(0.1 * std.mean()) if std.any() else torch.ones_like(std))
+            self.input_std.copy_(std.clamp_min(_LEAST_STD_SHARE * std.mean()) if std.any() else torch.ones_like(std))
 
     def _contrast(
         self, batch: Tensor, chains: Tensor | None, steps: int, persistent: bool, velocities: list[Tensor], keep: float
@@ -187,6 +210,75 @@ class BernoulliRBMBottleneck(BuiltInBottleneck):
         if self.gaussian:
             return mean.add_(torch.randn_like(mean)) if sample else mean
         return _coins(mean.sigmoid_()) if sample else mean.sigmoid_()
+
+
+class BernoulliPosterior(Bernoulli, Posterior):
+    """Independent binary units. A prior's one row is the probability of 1."""
+
+    rows = 1
+
+    def __init__(self, logits: Tensor) -> None:
+        Distribution.__init__(self, logits.shape, validate_args=False)
+        self.inputs = (logits,)
+        self.logits = self._param = logits
+        self._probs: Tensor | None = None
+
+    @property
+    def probs(self) -> Tensor:  # type: ignore[override]
+        if self._probs is None:
+            self._probs = self.logits.sigmoid()
+        return self._probs
+
+    @property
+    def centre(self) -> Tensor:  # type: ignore[override]
+        return self.probs
+
+    @staticmethod
+    def table(free: Tensor) -> Tensor:
+        return free.sigmoid()
+
+    @staticmethod
+    def prior(table: Tensor) -> Distribution:
+        return Bernoulli(smooth(table[0], 2))
+
+    @classmethod
+    def adopt(cls, distribution: Distribution) -> Posterior | None:
+        if type(distribution) is Bernoulli or isinstance(distribution, BernoulliPosterior):
+            return BernoulliPosterior(widen(distribution.logits))
+        return None
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Bernoulli:
+        return Bernoulli(logits=self.logits.expand(batch_shape), validate_args=False)
+
+    def is_as_built(self) -> bool:
+        return self.logits is self.inputs[0]
+
+    def draw(self, shared: bool) -> Draws:
+        """The gradient does not depend on the coins, so `code` tosses them, and nothing is saved."""
+        return ()
+
+    def code(self, draws: Draws) -> Tensor:
+        """Exact zeros and ones, with the gradient of the probabilities."""
+        probs = self.probs.detach()
+        coins = standard.uniform(probs).lt_(probs)
+        if torch.is_grad_enabled():
+            return (self.probs - probs).add_(coins)
+        return coins.add_(probs, alpha=0)  # So that a NaN stays one.
+
+    def divergence(self, table: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Σ p (l − l₀) − softplus(l) + softplus(l₀), for the logits l of the posterior and l₀ of the prior."""
+        prior = smooth(table[0], 2)
+        entropy = F.softplus(self.logits).addcmul_(self.probs, self.logits, value=-1)  # The large terms cancel first.
+        with no_autocast(prior):
+            return -add_weighted_sum(entropy.sum(-1) + torch.log1p(-prior).sum(), self.probs, prior.logit()), [
+                self.probs
+            ]
+
+    def gradients(self, draws: Draws, table: Tensor, grad_code: Tensor, grad_kl: Tensor) -> list[Tensor]:
+        """dKL/dp = l − l₀."""
+        grad = self.logits - smooth(table[0], 2).logit()
+        torch.addcmul(grad_code, grad, grad_kl.unsqueeze(-1), out=grad)
+        return [torch.ops.aten.sigmoid_backward.grad_input(grad, self.probs, grad_input=grad)]
 
 
 def _coins(probs: Tensor) -> Tensor:

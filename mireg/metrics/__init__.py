@@ -1,10 +1,15 @@
-"""Metrics for the information that a bottleneck passes."""
+"""The information that a bottleneck passes: as torchmetrics metrics, as a report, and for a model without one."""
 
 from .information import JensenShannonInformation, MutualInformation
+from .intervals import Bracket, Estimate
 from .labels import LabelInformation
-from .report import Estimate, LayerReport, Report, measure
+from .measure import measure
+from .probe import Curve, probe
+from .report import LayerReport, Report
 
 __all__ = [
+    "Bracket",
+    "Curve",
     "Estimate",
     "JensenShannonInformation",
     "LabelInformation",
@@ -12,4 +17,5 @@ __all__ = [
     "MutualInformation",
     "Report",
     "measure",
+    "probe",
 ]

@@ -27,7 +27,7 @@ def quiet():
     """Without noise, so that two runs can be compared exactly."""
     torch.manual_seed(0)
     module = Classifier()
-    module.model[2].bottleneck.sampling = False
+    module.model[2].bottleneck.sampling[0] = False
     return module
 
 

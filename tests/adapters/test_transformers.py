@@ -107,7 +107,7 @@ def test_beside_lora(attach_first, name):
         key for key, parameter in model.named_parameters() if parameter.grad is not None and parameter.grad.any()
     ]
     assert any("lora_B" in key for key in trained) and any("bottleneck" in key for key in trained)
-    (call,) = output.logits._mireg_record.calls
+    (call,) = output.logits._mireg_record.record.calls
     assert call.mask is None or call.mask.sum() == 8
 
 
@@ -118,7 +118,7 @@ def test_accumulation_takes_the_step_of_one_large_batch(name, own_loss, tmp_path
         return F.cross_entropy(output.logits, labels, reduction="sum") / num_items_in_batch
 
     model = mireg.attach(build(name), prior="standard")
-    model.classifier.bottleneck.sampling = False
+    model.classifier.bottleneck.sampling[0] = False
     reference = deepcopy(model)
     trainer = trainer_for(model, tmp_path, batch=2, gradient_accumulation_steps=4, loss=loss if own_loss else None)
     trainer.train()

@@ -1,0 +1,75 @@
+"""The metrics and `measure`."""
+
+import importlib.util
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from io import BytesIO
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Normal
+from torch.testing import assert_close
+from torchmetrics import MeanMetric
+
+import mireg
+
+from ..common.flags import ROOT
+from . import rivals
+from .timing import Case
+
+RELEASE = "9fe86c5"  # Version 0.1.0.
+
+
+def released() -> ModuleType:
+    """The first release, from git's history, under another name."""
+    archive = subprocess.run(["git", "archive", RELEASE, "mireg"], cwd=ROOT, capture_output=True, check=True).stdout
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+        spec = importlib.util.spec_from_file_location("mireg_released", Path(folder, "mireg", "__init__.py"))
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    return module
+
+
+def _stream(estimator: str, posterior: Normal, examples: int = 4096) -> Tensor:
+    metric = mireg.MutualInformation(estimator, examples=examples)
+    for loc, scale in zip(posterior.loc.split(1000), posterior.scale.split(1000), strict=True):
+        metric.update(Normal(loc, scale, validate_args=False))
+    return metric.compute()
+
+
+def _measure() -> Case:
+    old = released()
+    x = (torch.randn(20000, 12) @ torch.randn(12, 256)).relu()
+    loader = list(zip(x.split(250), torch.randint(10, (20000,)).split(250), strict=True))
+    model = mireg.attach(nn.Sequential(nn.Linear(256, 10)), initial_noise=2.0)
+    mireg.rate(model(x))
+    rival = old.load(nn.Sequential(nn.Linear(256, 10)), model.state_dict())
+    rivals = {"version 0.1.0": partial(old.measure, rival, loader)}
+    return Case("`measure`, 20,000×256", partial(mireg.measure, model, loader), rivals, counted=False)
+
+
+def estimators() -> Iterator[Case]:
+    yield _measure()
+    size, rows = 2048, 256
+    posterior = Normal(0.1 * torch.randn(size, 256), 0.9 + 0.01 * torch.rand(size, 256), validate_args=False)
+    assert_close(rivals.broadcast_contrastive(posterior, size), _stream("contrastive", posterior), rtol=0.12, atol=0)
+    rival = {"broadcast `log_prob`": partial(rivals.broadcast_contrastive, posterior, rows)}
+    ours = partial(_stream, "contrastive", posterior, size)
+    yield Case("contrastive bound, 2,048×256", ours, rival, dict.fromkeys(rival, rows / size), counted=False)
+    for estimator in "covariance", "leave_one_out":
+        short, long = (Normal(torch.randn(size, 32), 1.0) for size in (10**5, 10**6))
+        rival = {"10 streams of 10⁵": partial(_stream, estimator, short)}
+        yield Case(f"{estimator}, a stream of 10⁶", partial(_stream, estimator, long), rival, dict.fromkeys(rival, 0.1))
+    model = mireg.attach(nn.Linear(512, 10))
+    for mode in "training", "eval":
+        mireg.rate(model.train()(torch.randn(64, 512)))
+        output = model.train(mode == "training")(torch.randn(64, 512))
+        rival = {"`MeanMetric` of known rates": partial(MeanMetric().update, mireg.rate(output).detach())}
+        yield Case(f"metric update, {mode}", partial(mireg.MutualInformation().update, output), rival, counted=False)

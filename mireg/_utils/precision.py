@@ -1,0 +1,57 @@
+"""Dtypes and devices: what autocast, `model.half()` and a device without float64 impose."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .nested import map_tensors
+
+
+def widen(x: Tensor) -> Tensor:
+    """Return `x` in float32 or wider."""
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
+
+
+def no_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return torch.autocast(x.device.type, enabled=False)
+    return nullcontext()
+
+
+@cache
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, or float32 on a device such as Apple's MPS."""
+    try:
+        torch.zeros((), dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return torch.float32
+    return torch.float64
+
+
+def in_float64(x: Tensor) -> Tensor:
+    """Return `x` in float64, on the CPU if its own device has none."""
+    return x.double() if widest_float(x.device) == torch.float64 else x.cpu().double()
+
+
+def without_narrowing(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Restrict one of `nn.Module._apply`'s conversions to moving a tensor or widening it."""
+
+    def move(x: Tensor) -> Tensor:
+        if x.dtype == torch.float64:
+            device = convert(x.new_zeros(0, dtype=torch.float32)).device
+            return x.to(widest_float(device)).to(device)
+        converted = convert(x)
+        return converted if converted.itemsize >= x.itemsize else x.to(converted.device)
+
+    return move
+
+
+def as_float64(values: Any) -> Tensor:
+    """Numbers, tensors on any device, or nested lists of either, as one tensor on the CPU."""
+    if isinstance(values, Tensor):
+        return values.detach().cpu().double()
+    return torch.as_tensor(map_tensors(lambda tensor: tensor.tolist(), values), dtype=torch.float64, device="cpu")

@@ -1,0 +1,84 @@
+"""Find a model's stages, by rules that hold across model libraries."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .heads import CONVOLUTIONS, own_modules
+from .sites import Site, site_at
+
+_ATTENTION = re.compile("attention|attn", re.IGNORECASE)
+_LISTS = nn.Sequential, nn.ModuleList
+
+
+def find_stages(model: nn.Module) -> list[Site]:
+    """The sites between the stages of a model, by the first rule that finds any."""
+    modules = own_modules(model)
+    for rule in _timm_stages, _transformer_blocks, _residual_stages:
+        if stages := rule(modules):
+            sites = [site_at(model, name, "after") for name in stages]
+            for site, width in zip(sites, stages.values(), strict=True):
+                site.width = width
+            return sites
+    # An MLP or a plain CNN. Its activations may be functions, so the sites are the layers' inputs.
+    return [Site(name, "before") for name, module in modules.items() if isinstance(module, (nn.Linear, *CONVOLUTIONS))]
+
+
+def timm_example(model: Any) -> Tensor | None:
+    """An input for a timm model, whose stages declare their width but not their feature axis."""
+    if not hasattr(model, "pretrained_cfg"):
+        return None
+    channels, *size = model.pretrained_cfg.get("input_size", (3, 224, 224))
+    size = getattr(getattr(model, "patch_embed", None), "img_size", None) or size
+    weight = next(model.parameters())
+    return torch.zeros(1, getattr(model, "in_chans", channels), *size, dtype=weight.dtype, device=weight.device)
+
+
+def _timm_stages(modules: dict[str, nn.Module]) -> dict[str, int | None]:
+    stages: dict[str, int | None] = {}
+    for owner, module in modules.items():
+        if isinstance(features := vars(module).get("feature_info"), list):
+            names = {".".join(filter(None, [owner, each["module"]])): each["num_chs"] for each in features}
+            stages.update({name: width for name, width in names.items() if name in modules and name != owner})
+    return stages
+
+
+def _transformer_blocks(modules: dict[str, nn.Module]) -> dict[str, int | None]:
+    """The innermost lists' items that hold an attention module and a norm."""
+    blocks = [
+        f"{name}.{key}".lstrip(".")
+        for name, module in modules.items()
+        if isinstance(module, _LISTS)
+        for key, item in module.named_children()
+        if _holds(item, _ATTENTION) and _holds(item, re.compile("norm", re.IGNORECASE))
+    ]
+    innermost = [name for name in blocks if not any(other.startswith(f"{name}.") for other in blocks)]
+    return {name: _norm_width(modules[name]) for name in innermost}
+
+
+def _residual_stages(modules: dict[str, nn.Module]) -> dict[str, int | None]:
+    """Lists of convolutional blocks, such as a ResNet's `layer1`. If there is only one list, its blocks."""
+
+    def is_block(module: nn.Module) -> bool:
+        convolutions = sum(isinstance(each, CONVOLUTIONS) for each in module.modules())
+        return convolutions > 1 and type(module) is not nn.Sequential
+
+    lists = [name for name, module in modules.items() if isinstance(module, _LISTS) and any(map(is_block, module))]
+    lists = [name for name in lists if not any(name.startswith(f"{other}.") for other in lists)]
+    if len(lists) > 1 and all(isinstance(modules[name], nn.Sequential) for name in lists):
+        return dict.fromkeys(lists)
+    return dict.fromkeys(
+        f"{name}.{key}".lstrip(".") for name in lists for key, item in modules[name].named_children() if is_block(item)
+    )
+
+
+def _holds(module: nn.Module, pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(type(each).__name__) for each in module.modules() if each is not module)
+
+
+def _norm_width(block: nn.Module) -> int | None:
+    norms = [each for each in block.modules() if "norm" in type(each).__name__.lower()]
+    weight = getattr(norms[-1], "weight", None)
+    return None if weight is None else len(weight)

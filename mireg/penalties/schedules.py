@@ -1,0 +1,210 @@
+"""Rules that set β as a plain number, the same for every layer that they price."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._utils import checks
+from .._utils.precision import without_narrowing
+from .._utils.ranks import average_over_ranks
+
+
+class Observation(NamedTuple):
+    """The means of one batch, detached.
+
+    Attributes:
+        rate: In nats for each example.
+        loss: The task loss for each term, if the criterion has seen it.
+        plain_loss: The same without class weights, label smoothing and mixup, as a validation loss is.
+        repeated: Whether this is a further loss on the same forward.
+    """
+
+    rate: Tensor
+    loss: Tensor | None
+    plain_loss: Tensor | None
+    repeated: bool = False
+
+
+class Schedule(nn.Module):
+    """A constant β, and the base of the rules that change it.
+
+    Its state is tensors, so it is saved with the criterion and never recompiles a step. They are not buffers, which
+    FSDP would cast to 16 bits and DDP would overwrite with those of its first rank.
+    """
+
+    #: Whether each layer's price is divided by its size.
+    relative: ClassVar[bool] = False
+    beta: Tensor
+
+    def __init__(self, beta: float) -> None:
+        super().__init__()
+        self._state_names: list[str] = []
+        self.add_state("beta", beta)
+
+    def add_state(self, name: str, value: float | list[float]) -> None:
+        self._state_names.append(name)
+        setattr(self, name, torch.tensor(value, dtype=torch.float32, device="cpu"))
+
+    def observe(self, batch: Observation) -> None:
+        """Take note of a training batch, before it is charged."""
+
+    def observe_validation(self, batch: Observation) -> None:
+        """Take note of a batch that is not trained on."""
+
+    def price(self, batch: Observation, terms_per_scalar: Tensor | float, training: bool) -> Tensor:
+        """β at the last layer. It is a copy, so that a step before the backward does not change it."""
+        return self.beta.clone()
+
+    def step(self, validation_loss: float | Tensor | None) -> None:
+        """Update β."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        with torch.inference_mode(False):  # Training must be able to change it later.
+            for name in self._state_names:
+                setattr(self, name, without_narrowing(fn)(getattr(self, name)))
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: getattr(self, name) for name in self._state_names})
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        *_: Any,
+    ) -> None:
+        saved = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        saved = self.migrate(saved)
+        missing += [prefix + name for name in self._state_names if name not in saved]
+        unexpected += [prefix + name for name in saved if name not in self._state_names]
+        for name in saved.keys() & self._state_names:
+            getattr(self, name).copy_(saved[name])
+
+    def migrate(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Turn the state of an earlier release into this one's."""
+        return saved
+
+
+class StepReminder:
+    """Warns once if `criterion.step()` has not come within `patience` batches."""
+
+    def __init__(self, patience: int, message: str) -> None:
+        self.batches_left = patience
+        self.message = message
+
+    def count_batch(self) -> None:
+        if not torch.compiler.is_compiling():
+            self.batches_left -= 1
+            if self.batches_left == 0:
+                warnings.warn(self.message, stacklevel=2)
+
+    def dismiss(self) -> None:
+        self.batches_left = 0
+
+
+class _PerStep(Schedule):
+    """A rule that moves with each optimizer step."""
+
+    _PATIENCE = 200
+    steps: Tensor
+    totals: Tensor
+
+    def __init__(self, beta: float) -> None:
+        super().__init__(beta)
+        self.add_state("steps", 0)
+        self.add_state("totals", [0, 0, 0])  # Batches, rate and loss since the last step.
+        self._reminder = StepReminder(
+            self._PATIENCE,
+            f"{type(self).__name__} was never stepped, so nothing steered β. "
+            "Call `criterion.step()` after each optimizer step.",
+        )
+
+    def observe(self, batch: Observation) -> None:
+        loss = torch.zeros_like(batch.rate) if batch.loss is None else batch.loss
+        seen = torch.stack([torch.ones_like(batch.rate), batch.rate, loss])
+        self.totals.add_(torch.where(seen.sum().isfinite(), seen, 0))
+        self._reminder.count_batch()
+
+    def _advance(self) -> Tensor:
+        """The mean rate over all ranks since the last step: NaN if there was no batch."""
+        average_over_ranks([self.totals])
+        rate = self.totals[1] / self.totals[0]
+        self.totals.zero_()
+        self.steps.add_(1)
+        self._reminder.dismiss()
+        return rate
+
+
+class Warmup(_PerStep):
+    """Raise β linearly from 0, then hold it. Call `criterion.step()` after each optimizer step.
+
+    Args:
+        beta: The final value.
+        steps: The number of steps that it takes to get there.
+
+    Examples:
+        >>> criterion = mireg.InformationPenalty(None, mireg.attach(nn.Linear(4, 3)), mireg.Warmup(0.1, steps=4))
+        >>> criterion.step()
+        >>> criterion.beta
+        0.025
+    """
+
+    def __init__(self, beta: float, steps: int) -> None:
+        checks.non_negative("beta", beta)
+        checks.count("steps", steps)
+        super().__init__(0.0)
+        self.final = beta
+        self.length = steps
+
+    def step(self, validation_loss: float | Tensor | None) -> None:
+        no_batch_since = self._advance().isnan()
+        if validation_loss is not None:  # A loop that steps after batches and after validations counts only once.
+            self.steps.sub_(no_batch_since.float())
+        self.beta.copy_(self.final * (self.steps / self.length).clamp_max(1))
+
+
+class TargetRate(_PerStep):
+    """Steer β so that the training rate holds a budget. Call `criterion.step()` after each optimizer step.
+
+    Args:
+        nats: The budget for each example.
+        beta: Where β starts.
+        max_beta: The most that it may reach.
+
+    Examples:
+        >>> model = mireg.attach(nn.Linear(40, 3))
+        >>> criterion = mireg.InformationPenalty(None, model, mireg.TargetRate(nats=5))
+        >>> _ = criterion.penalty(model(torch.randn(8, 40)))
+        >>> criterion.step()
+        >>> bool(criterion.rate > 5), criterion.beta > 1e-3
+        (True, True)
+    """
+
+    # A PI controller in logarithms. The rate lags β by many steps, so the integral alone would oscillate.
+    _PROPORTIONAL_GAIN = 6.0
+    _INTEGRAL_GAIN = 0.04
+    _MAX_ERROR = 0.5
+    _MIN_BETA = 1e-7
+    integral: Tensor
+
+    def __init__(self, nats: float, *, beta: float = 1e-3, max_beta: float = 1.0) -> None:
+        for name, value in {"nats": nats, "beta": beta, "max_beta": max_beta}.items():
+            checks.positive(name, value)
+        super().__init__(beta)
+        self.nats = nats
+        self.limits = math.log(self._MIN_BETA), math.log(max_beta)
+        self.add_state("integral", math.log(beta))
+
+    def step(self, validation_loss: float | Tensor | None) -> None:
+        error = (self._advance().clamp_min(0) / self.nats).log().clamp(-self._MAX_ERROR, self._MAX_ERROR)
+        self.integral.add_(error.nan_to_num(), alpha=self._INTEGRAL_GAIN).clamp_(*self.limits)
+        beta = (self.integral + self._PROPORTIONAL_GAIN * error).clamp(*self.limits).exp()
+        self.beta.copy_(torch.where(error.isnan(), self.beta, beta))

@@ -1,0 +1,114 @@
+"""torch.compile, and the ways to export."""
+
+import gc
+import weakref
+from copy import deepcopy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounter
+from torch.testing import assert_close
+
+import mireg
+from tests.support import BETA, Net, agree, attached, batch, gradients, penalty
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("prior", ["learned", "marginal"])
+def test_a_compiled_model_with_an_eager_loss(kind, prior):
+    model, (x, y) = attached(kind, prior=prior), batch()
+    compiled, criterion = torch.compile(model, fullgraph=True, backend="aot_eager"), penalty(model)
+
+    def ours():
+        first, second = compiled(x), compiled(-x)
+        return criterion(first, y) + criterion(second / 2, y)
+
+    def theirs(oracle):
+        first, (logits, kl) = oracle.loss(x, y), oracle(-x)
+        return first + F.cross_entropy(logits / 2, y) + BETA * kl.mean()
+
+    agree(model, ours, theirs)
+
+
+def test_a_compiled_whole_step(kind):
+    model, (x, y) = attached(kind), batch()
+    criterion = penalty(model)
+    step = torch.compile(lambda: criterion(model(x), y), fullgraph=True, backend="aot_eager")
+    agree(model, step, lambda oracle: oracle.loss(x, y))
+    assert model.fc.bottleneck.prior.batches == 2
+
+
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_inductor_agrees_with_eager(whole_step):
+    model, (x, y) = attached(), batch()
+    eager = deepcopy(model)
+    ours, theirs = (penalty(each, mireg.AutoBeta(beta=1, max_beta=1)) for each in (model, eager))
+    with mireg.sampling(model, False), mireg.sampling(eager, False):
+        if whole_step:
+            torch.compile(lambda: ours(model(x), y), fullgraph=True)().backward()
+        else:
+            model.compile(fullgraph=True)
+            ours(model(x), y).backward()
+        theirs(eager(x), y).backward()
+    assert_close(gradients(model), gradients(eager))
+
+
+@pytest.mark.parametrize("beta", [1e-3, mireg.Warmup(0.1, 4), mireg.TargetRate(1.0), mireg.AutoBeta(max_beta=9)])
+def test_no_recompilation_as_beta_and_the_step_change(beta):
+    model, (x, y), counter = mireg.attach(Net()), batch(), CompileCounter()
+    criterion, betas = penalty(model, beta), set()
+    step = torch.compile(lambda: criterion(model(x), y), fullgraph=True, backend=counter)
+    for at in range(4):
+        step().backward()
+        criterion.step(2.0)
+        if isinstance(beta, float):
+            criterion.beta = 0.1 * at
+        betas.add(criterion.beta)
+    assert counter.frame_count == 1 and len(betas) == 4
+
+
+def test_compiled_forwards_do_not_pile_up():
+    compiled, calls = torch.compile(attached(), backend="aot_eager"), weakref.WeakSet()
+    for _ in range(20):
+        calls.update(compiled(batch()[0])._mireg_record.record.calls)
+    gc.collect()
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("latent", [None, 4])
+def test_export_has_no_sampling_and_no_rate(kind, latent):
+    model, x = attached(kind, latent_features=latent).eval(), batch()[0]
+    program = torch.export.export(model, (x,), strict=False)
+    assert_close(program.module()(x), model(x))
+    assert not any(word in str(node.target) for node in program.graph.nodes for word in ("rand", "norm", "sum", "exp"))
+    assert_close(torch.fx.symbolic_trace(model)(x), model(x))
+    assert_close(torch.jit.trace(model, x)(x), model(x))
+
+
+def test_onnx_runs_in_onnxruntime(kind, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model, x = attached(kind, latent_features=4).eval(), batch()[0]
+    program = torch.onnx.export(model, (x,), tmp_path / "model.onnx", input_names=["x"], verbose=False)
+    assert not [node for node in program.model.graph if node.op_type.startswith(("Random", "Reduce", "Log"))]
+    (logits,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
+    assert_close(torch.tensor(logits), model(x))
+
+
+def test_scripting_and_exporting_in_training_mode_raise():
+    with pytest.raises(RuntimeError, match=r"mireg\.detach"):
+        torch.jit.script(attached())
+    with pytest.raises(RuntimeError, match=r"model\.eval"):
+        torch.export.export(attached(), (batch()[0],), strict=False)
+
+
+@pytest.mark.parametrize("options", [{}, {"kind": "lognormal"}, {"latent_features": 4}])
+def test_a_detached_model_has_the_stock_graph(options):
+    model, (x, _) = mireg.detach(attached(**options)).eval(), batch()
+    ours, stock = (torch.export.export(each, (x,)).graph_module.code for each in (model, Net().eval()))
+    assert ours == stock
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
