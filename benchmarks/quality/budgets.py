@@ -10,14 +10,14 @@ from .. import common
 from .tasks import TASKS
 
 BUDGETS = 2, 5, 20, 100
-NAMES = "frozen", "scratch", "forest"
+NAMES = "frozen", "digits", "forest"
 
 
 def final_rate(task: str, nats: float) -> common.Row:
     """The mean training rate in the last epoch of 1,000 steps, at a constant learning rate."""
     torch.manual_seed(0)
     job = TASKS[task](arguments.data, 0)
-    model = mireg.attach(nn.Sequential(job.backbone, nn.Linear(job.width, job.classes)))
+    model = mireg.attach(job.model).to(arguments.device)
     criterion = mireg.InformationPenalty(nn.CrossEntropyLoss(), model, mireg.TargetRate(nats))
     optimizer, rates = torch.optim.Adam(model.parameters(), job.lr, fused=True), []
 
@@ -40,4 +40,5 @@ if __name__ == "__main__":
     arguments = common.parse(common.parser(__doc__))
     results = common.Results(arguments.results, "budgets")
     rows = [[name, *(cell(results.get(final_rate, task=name, nats=n)) for n in BUDGETS)] for name in tqdm(NAMES)]
-    common.publish(arguments, "budgets", common.table(["task", *(f"{nats} nats" for nats in BUDGETS)], rows))
+    text = common.table(["task", *(f"{nats} nats" for nats in BUDGETS)], rows)
+    common.publish(arguments, "budgets", text, results.select())

@@ -23,7 +23,10 @@ def find_stages(model: nn.Module) -> list[Site]:
                 site.width = width
             return sites
     # An MLP or a plain CNN. Its activations may be functions, so the sites are the layers' inputs.
-    return [Site(name, "before") for name, module in modules.items() if isinstance(module, (nn.Linear, *CONVOLUTIONS))]
+    layers = [name for name, module in modules.items() if isinstance(module, (nn.Linear, *CONVOLUTIONS))]
+    if layers and isinstance(modules[layers[0]], CONVOLUTIONS):
+        del layers[0]  # Noise on raw pixels gains nothing, and costs more than all the other sites together.
+    return [Site(name, "before") for name in layers]
 
 
 def timm_example(model: Any) -> Tensor | None:

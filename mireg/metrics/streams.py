@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from .._utils.precision import in_float64
+from .._utils.precision import in_float64, no_autocast
 from ..estimators import mixture, pairwise
 from ..estimators.accumulator import Accumulator
 from ..estimators.codes import Codes, EstimatorError, Family
@@ -20,7 +20,7 @@ from .report import LayerReport
 
 _MAX_COVARIANCE = 2048  # Lower than the metric's limit, because each fold keeps a matrix.
 _PENDING_VALUES = 2**21  # Small batches are gathered, because a covariance is updated faster from many rows at once.
-_LOOSE = 0.5  # The mixture prior is tried when the pairwise bounds are this many nats apart.
+_LOOSE = 1.0  # The mixture prior is tried when the other bounds are this many nats apart.
 
 
 class LayerStream:
@@ -116,9 +116,12 @@ class LayerStream:
         )
         uppers["leave_one_out"] = upper
         best = min(mean.estimate.value for mean in uppers.values())
-        if kept.family == Family.NORMAL and "covariance" in uppers and best - lower.estimate.value > _LOOSE:
-            if (terms := mixture.upper_terms(values, identities, self.seed)) is not None:
-                uppers["mixture"] = Mean.of(terms, len(identities.unique()))
+        may_gain = best - lower.estimate.value > _LOOSE
+        if may_gain and kept.family == Family.NORMAL and values.shape[2] <= _MAX_COVARIANCE:
+            with no_autocast(values):
+                terms = mixture.upper_terms(values, identities, self.seed)
+            if terms is not None:
+                uppers["mixture"] = Mean.of(terms, len(identities[: len(terms)].unique()))
         return lower
 
     @contextmanager
