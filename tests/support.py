@@ -71,6 +71,13 @@ def explicit(layer, x):
     return sample, kl_divergence(q, layer.prior().expand(q.batch_shape)).flatten(1).sum(1)
 
 
+def kl_at(model, x, features=None):
+    """The KL at each position of the layer in front of `model.fc`."""
+    layer = model.fc.bottleneck
+    posterior = layer.posterior(model.body(x).tanh() if features is None else features(x))
+    return kl_divergence(posterior, layer.prior().expand(posterior.batch_shape)).sum(-1)
+
+
 class Oracle:
     """Returns (logits, kl) from a copy of a `Net`'s weights. It runs no hook and reads no record."""
 

@@ -1,6 +1,9 @@
 import subprocess
 import sys
 
+import pytest
+import torch
+
 import mireg
 from tests.support import attached, batch
 
@@ -13,6 +16,23 @@ def test_the_pictures_show_their_data():
     assert drawn.tolist() == sorted(report.layers["fc.bottleneck"].per_unit.tolist(), reverse=True)
     sweep = mireg.plot.sweep([0, 0.1], {"gap": [[1, 2], [3, 6]]})
     assert sweep.lines[0].get_ydata().tolist() == [2, 4] and sweep.get_xscale() == "symlog"
+
+
+def test_the_chain_the_curve_and_the_maps_show_their_data():
+    model = attached()
+    report = mireg.measure(model, [batch(50)])
+    heights = [bar.get_height() for bar in mireg.plot.chain(report).patches]
+    assert heights[:3] == [report.rate.value, report.upper.value, report.prediction.upper.value]
+    assert heights[5:] == [report.lower.value, report.prediction.lower.value, report.label.value]
+    curve = mireg.probe(model, [batch(50)], steps=2, progress=False)
+    assert mireg.plot.curve(curve).lines[0].get_xydata().T.tolist() == [curve.information, curve.accuracy]
+    rates = mireg.rate(model(batch(2, 3, 4)[0]), positions=True)
+    assert mireg.plot.rate_on_image(rates[0], torch.rand(3, 9, 12)).images[1].get_array().tolist() == rates[0].tolist()
+    assert [bar.get_height() for bar in mireg.plot.rate_on_text(rates[0, 0], ["a", "b"]).patches] == rates[
+        0, 0, :2
+    ].tolist()
+    with pytest.raises(ValueError, match="Index the batch"):
+        mireg.plot.rate_on_image(rates, torch.rand(3, 9, 12))
 
 
 def test_importing_mireg_loads_no_extra():

@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from .. import common
 from .methods import LADDERS, UNTUNED, fit
-from .search import tuned_runs
+from .report import report
+from .search import methods_for, tuned_runs
 from .tasks import TASKS
 
 METHODS = ["plain", *LADDERS, *UNTUNED]
@@ -31,5 +32,6 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", "The bottleneck has collapsed")  # Some of the swept values do that.
     results = common.Results(arguments.results, "quality")
     for task, method in tqdm(list(product(arguments.tasks, arguments.methods)), unit="method"):
-        if (task, method) != ("minilm", "mixup"):  # Token ids cannot be mixed.
+        if method in methods_for(task):
             tuned_runs(partial(results.get, run), task, method)
+    report(arguments, results)

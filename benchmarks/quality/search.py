@@ -4,7 +4,7 @@ from collections.abc import Callable
 from statistics import mean
 
 from ..common import Row
-from .methods import LADDERS
+from .methods import LADDERS, UNTUNED
 
 # The seeds that a task is scored on, and how many of them its rivals are tuned on.
 SEEDS = {"resnet": 3, "recipe": 3, "minilm": 3}
@@ -12,6 +12,11 @@ TUNING_SEEDS = {"resnet": 1, "recipe": 1, "minilm": 1, "convnet": 2, "segmenter"
 USUAL_SEEDS = 5
 
 Run = Callable[..., Row]
+
+
+def methods_for(task: str) -> list[str]:
+    methods = ["plain", *LADDERS, *UNTUNED]
+    return [method for method in methods if (task, method) != ("minilm", "mixup")]  # Token ids cannot be mixed.
 
 
 def best_value(run: Run, task: str, method: str) -> float:

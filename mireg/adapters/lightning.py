@@ -107,9 +107,9 @@ class InformationCallback(Callback):
             nats, examples, loss, terms = trainer.strategy.reduce(sums, reduce_op="sum")
             suffix = f"/dataloader_idx_{loader}" if loaders > 1 else ""
             if examples:
-                module.log(f"{stage}_information{suffix}", nats / examples, sync_dist=True)
+                module.log(f"{stage}_information{suffix}", nats / examples, sync_dist=True, add_dataloader_idx=False)
             if terms:
-                module.log(f"{stage}_task_loss{suffix}", loss / terms, sync_dist=True)
+                module.log(f"{stage}_task_loss{suffix}", loss / terms, sync_dist=True, add_dataloader_idx=False)
 
     def _find(self, module: LightningModule) -> InformationPenalty:
         if self._criterion is None:

@@ -46,6 +46,14 @@ def check_site(model: nn.Module, name: str) -> None:
         )
 
 
+def check_not_bypassed(model: nn.Module, layers: list[str]) -> None:
+    """Refuse a layer whose site was wrapped in an adapter afterwards."""
+    for name in layers:
+        site, wrapped, _ = name.partition(".base_layer.")
+        if wrapped:
+            check_site(model, site)
+
+
 def save_with_the_adapter(model: nn.Module, name: str) -> None:
     """Have PEFT train and save a module that was added after `get_peft_model`."""
     owner, path = _adapted_model(model, name)

@@ -64,7 +64,8 @@ class Hook:
         restored = self.layer(module, MAP)(layer(x).movedim(layer.dim, -1))
         return restored.movedim(-1, layer.dim).contiguous()
 
-    def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
+        # Quantization copies this hook without its keywords, and `run` then says what is wrong.
         if args:
             return self.run(module, args), kwargs
         return args, {**kwargs, self.keyword: self.run(module, kwargs[self.keyword])}

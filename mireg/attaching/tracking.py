@@ -48,9 +48,8 @@ def track(model: Model) -> Model:
         torch.Size([5])
     """
     layers = require_bottlenecks(model)
+    lora.check_not_bypassed(model, list(layers))
     for name, layer in layers.items():
-        if ".base_layer." in name:
-            lora.check_site(model, name[: name.index(".base_layer.")])
         layer.name = name or layer.name
     add_tracker(model)
     for module in model.modules():

@@ -1,5 +1,6 @@
 """What an output means: its task, its class axis, and the activation that it went through."""
 
+from collections import deque
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from ..rates.tracker import tracker_of
 
 TASKS = "multiclass", "binary", "multilabel", "regression"
 
+_KEPT_ALIVE = 16  # Of the latest results. The outputs are among them.
 _PROBLEM_TYPES = {
     "single_label_classification": "multiclass",
     "multi_label_classification": "multilabel",
@@ -47,6 +49,7 @@ class OutputWatch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._scores = WeakIdKeyDictionary()
+        self._latest: deque[Tensor] = deque(maxlen=_KEPT_ALIVE)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -54,15 +57,18 @@ class OutputWatch(TorchFunctionMode):
             name = getattr(func, "__name__", "")
             if (scores := self._after(name, args, kwargs or {}, result)) is not None:
                 self._scores[result] = scores
+                self._latest.append(result)
         return result
 
     def scores_of(self, output: Tensor) -> _Scores | None:
         if output in self._scores:
             return self._scores[output]
         # Under inference mode, the tracker hands out another tensor over the same memory.
-        return next((scores for tensor, scores in self._scores.items() if tensor.is_set_to(output)), None)
+        return next((self._scores[tensor] for tensor in reversed(self._latest) if tensor.is_set_to(output)), None)
 
     def _after(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor) -> _Scores | None:
+        if name.startswith("new_") or name.endswith("_like"):  # They take no values from their argument.
+            return None
         if name in _CLASSES_LAST:
             return _Scores(result.shape[-1], result.ndim - 1)
         if name in _CLASSES_SECOND:

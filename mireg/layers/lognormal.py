@@ -286,7 +286,8 @@ class SignedPosterior(SignedLogNormal, Posterior):
     @staticmethod
     def refit(means: Tensor, table: Tensor) -> Tensor:
         sign, live = means[2], means[3]
-        moments = torch.where(live > 0, means[:2] / live, table[:2])  # A unit that was zero throughout keeps its own.
+        # A unit that was zero throughout has means of zero, and keeps its moments. A NaN stays one.
+        moments = torch.where(live > 0, means[:2] / live, means[:2] + table[:2])
         return torch.cat([moments, torch.stack([(live - sign) / 2, 1 - live, (live + sign) / 2])])
 
     def first_divergence(self) -> Tensor:

@@ -12,22 +12,20 @@ from torch import Tensor, nn
 from .._utils import checks
 from .._utils.loaders import IGNORE_INDEX, Batch, Unpack, read
 from .._utils.modes import own_random_stream
-from .._utils.nested import logits_of, tensors
+from .._utils.nested import logits_of
 from ..attaching.tracking import bottlenecks
 from ..inference.meaning import Meaning, OutputWatch, meaning_of
 from ..inference.sampling import observing
 from ..rates.losses import label_marks
-from ..rates.reading import Reading, total
+from ..rates.reading import Reading
 from .cuts import find_cuts
 from .intervals import Bracket, Estimate
 from .outputs import LabelStream, LinearReadout
+from .repeats import Repeats, fingerprints, identities_of
 from .report import LayerReport, Report
 from .streams import LayerStream
 
 _LEAST_EXAMPLES = 16
-# Where each example comes this often on average, the distinct ones are taken to be the whole population.
-_FINITE_POPULATION = 10
-_IDENTITIES = 2**24
 
 
 def measure(
@@ -65,25 +63,6 @@ def measure(
         return measurement.report(confidence)
 
 
-def fingerprints(batch: Batch, examples: int) -> Tensor | None:
-    """A 64-bit hash of each example's inputs, on the CPU. Zeros add nothing, so trailing padding does not change it."""
-    hashes = []
-    for at, x in enumerate(tensor for tensor in tensors(batch[:2]) if tensor.shape[:1] == (examples,)):
-        words = (
-            (x.float().contiguous().view(torch.int32) if x.is_floating_point() else x).long().unsqueeze(1).flatten(1)
-        )
-        multipliers = torch.randint(
-            2**62, words.shape[1:], generator=torch.Generator("cpu").manual_seed(at), device="cpu"
-        )
-        hashes.append((words * (2 * multipliers + 1).to(words.device)).sum(1).cpu())
-    return total(hashes) if hashes else None
-
-
-def as_identities(hashes: Tensor) -> Tensor:
-    """The well-mixed high bits of a hash, few enough for any float to hold."""
-    return (hashes >> 39) % _IDENTITIES
-
-
 class _Measurement:
     """The state of one pass."""
 
@@ -111,12 +90,10 @@ class _Measurement:
             self._prepare(batch, reading)
         kept = reading.kept()
         hashes = fingerprints(batch, len(kept))
-        if hashes is None:  # No input has the batch first, so every example counts as new.
-            hashes = torch.randint(2**62, (len(kept),), device="cpu") * 4
         self.hashes.append(hashes[kept.cpu()])
-        self._add_codes(reading, as_identities(hashes))
+        self._add_codes(reading, identities_of(hashes))
         if self.meaning is not None:
-            self._add_outputs(reading, batch.target, self.meaning, as_identities(hashes))
+            self._add_outputs(reading, batch.target, self.meaning, identities_of(hashes))
 
     def report(self, confidence: float) -> Report:
         hashes = torch.cat(self.hashes) if self.hashes else torch.zeros(0, device="cpu")
@@ -124,17 +101,12 @@ class _Measurement:
             raise ValueError(
                 f"A report needs at least {_LEAST_EXAMPLES} examples, got {len(hashes)}. Use `mireg.rate` for a few."
             )
-        distinct = len(hashes.unique())
-        copies_are_one = len(hashes) < _FINITE_POPULATION * distinct
-        share = distinct / len(hashes) if copies_are_one else 1.0
+        repeats = Repeats.among(hashes)
         risk = (1 - confidence) / 2
-        layers = {
-            name: stream.report(risk / len(self.streams), copies_are_one, share)
-            for name, stream in self.streams.items()
-        }
-        label = self.labels.report(risk / 2, share)
+        layers = {name: stream.report(risk / len(self.streams), repeats) for name, stream in self.streams.items()}
+        label = self.labels.report(risk / 2, repeats)
         code_upper, proved = self._narrowest(list(layers.values()))
-        prediction = self._prediction(code_upper if proved else Estimate(math.inf, 0.0), label, risk, copies_are_one)
+        prediction = self._prediction(code_upper if proved else Estimate(math.inf, 0.0), label, risk, repeats)
         code_lower = next(iter(layers.values())).lower if len(layers) == 1 else prediction.lower
         code = Bracket.between(code_lower if proved or len(layers) == 1 else Estimate(0.0, 0.0), code_upper)
         return Report(
@@ -144,8 +116,8 @@ class _Measurement:
             *(label or (None, None, None)),
             layers=layers,
             examples=len(hashes),
-            distinct=distinct,
-            population=_population(len(hashes), distinct, copies_are_one),
+            distinct=repeats.distinct,
+            population=repeats.population(),
             confidence=confidence,
             notes=list(self.notes),
         )
@@ -207,20 +179,12 @@ class _Measurement:
         return min(sums), bool(cuts)
 
     def _prediction(
-        self, upper: Estimate, label: tuple[Estimate, float, float] | None, risk: float, copies_are_one: bool
+        self, upper: Estimate, label: tuple[Estimate, float, float] | None, risk: float, repeats: Repeats
     ) -> Bracket:
         """The prediction is a function of the code, and holds at least what it says of the label."""
         lower = Estimate(0.0, 0.0) if label is None else label[0]
-        if self.readout is not None and (means := self.readout.means(copies_are_one)) is not None:
+        if self.readout is not None and (means := self.readout.means(repeats)) is not None:
             upper = min(upper, means[1].upper_limit(risk / 2))
             if len(self.streams) == 1:  # Behind other noise, a lower bound is about this layer's input, and not X.
                 lower = max(lower, means[0].lower_limit(risk / 2))
         return Bracket.between(lower, upper)
-
-
-def _population(examples: int, distinct: int, copies_are_one: bool) -> str:
-    repeats = examples - distinct
-    if not copies_are_one:
-        return f"these {distinct:,} distinct examples, which are repeated so often that they stand for themselves"
-    about = "the distribution that the examples were drawn from"
-    return f"{about}. Of the examples, {repeats:,} are repeats, and are no evidence of their own" if repeats else about

@@ -18,6 +18,7 @@ from ..layers import StochasticBottleneck
 from ..layers.gaussian import NormalPosterior
 from ..rates.reading import Charge
 from .intervals import Estimate, Mean
+from .repeats import Repeats
 from .streams import pairwise_means
 
 # Any decoder gives a lower bound, so the best of a few temperatures does too.
@@ -53,14 +54,14 @@ class LabelStream:
         self._counts = self._counts + target[labelled].cpu().bincount(minlength=logits.shape[1])
         self._correct += int((logits.argmax(1) == target).sum())
 
-    def report(self, risk: float, distinct_share: float) -> tuple[Estimate, float, float] | None:
+    def report(self, risk: float, repeats: Repeats) -> tuple[Estimate, float, float] | None:
         """A lower limit for I(prediction; Y), the entropy of the labels, and the accuracy."""
         if not self._labels or not self._counts.sum():
             return None
         labels = torch.cat(self._labels)
         losses = torch.cat(self._losses)[labels > 0]
         labels = labels[labels > 0].double()
-        independent = max(round(distinct_share * len(labels)), 1)
+        independent = repeats.independent_of(len(labels))
         frequencies = self._counts[self._counts > 0].double() / self._counts.sum()
         entropy = torch.special.entr(frequencies).sum().item()
         entropy_error = math.sqrt((frequencies @ (frequencies.log() + entropy).square()).item() / independent)
@@ -123,7 +124,7 @@ class LinearReadout:
         if sum(map(len, self._rows)) > 2 * self.examples:
             self._rows = [self._sample()]
 
-    def means(self, copies_are_one: bool) -> tuple[Mean, Mean] | None:
+    def means(self, repeats: Repeats) -> tuple[Mean, Mean] | None:
         """A lower and an upper bound on the information between the layer's input and the prediction."""
         if self._basis is None or not self._rows:
             return None
@@ -133,7 +134,7 @@ class LinearReadout:
             kernel = correlated_normal(loc, covariance.unflatten(1, (directions, directions)), self.seed)
         except torch.linalg.LinAlgError:  # Some direction has no noise that float64 can show.
             return None
-        return pairwise_means(kernel, identities.flatten().long() if copies_are_one else None)
+        return pairwise_means(kernel, repeats.groups(identities.flatten().long()))
 
     def _sample(self) -> Tensor:
         rows = torch.cat(self._rows)

@@ -24,7 +24,7 @@ from ..inference.replay import Prefix, Replayer, replaying
 from ..layers import GaussianBottleneck
 from ..rates.reading import Charge, Reading
 from ..rates.tracker import remove_tracker, thread, tracker_of
-from .measure import as_identities, fingerprints
+from .repeats import Repeats, fingerprints, identities_of
 from .streams import LayerStream
 
 #: The most bytes that are remembered of what comes before the site.
@@ -32,6 +32,7 @@ MAX_BYTES = 2**32
 # The default prices, times the number of scalars at the site. The first costs almost no accuracy.
 _STRENGTHS = 0.1, 0.4, 1.6, 6.4, 25.0, 100.0
 _MAX_PRICE = 0.5  # At a price of 1, passing nothing is as good as passing the label.
+_RISK = 0.05
 _LEARNING_RATE = 0.05
 _PAIRWISE_EXAMPLES = 4096
 
@@ -79,7 +80,7 @@ class _Remembered(NamedTuple):
     prefix: Prefix
     logits: Tensor
     target: Tensor
-    identities: Tensor
+    hashes: Tensor
 
 
 def probe(
@@ -166,8 +167,10 @@ def _noise_at(model: nn.Module, site: Site, batch: Batch, options: dict[str, Any
 
 
 def _geometry(model: nn.Module, site: Site, batch: Batch, options: dict[str, Any]) -> tuple[int, int]:
-    from_an_example = None if site.head else tensors_at(model, [site], batch.kwargs or batch.args)[0]
-    return geometry(model, site, from_an_example, options)
+    try:
+        return geometry(model, site, None, options)
+    except ValueError:  # The layers there do not declare it.
+        return geometry(model, site, tensors_at(model, [site], batch.kwargs or batch.args)[0], options)
 
 
 def _restore_tracking(model: nn.Module, untracked: list[nn.Module]) -> None:
@@ -231,11 +234,10 @@ class _Prober:
         predictions, maps = [], []
         for batch in self.batches:
             logits, charge = self._run(batch)
-            stream.add(charge, batch.identities)
+            stream.add(charge, identities_of(batch.hashes))
             predictions.append(self._decide(logits))
             maps = maps or [charge.kl().cpu()]
-        identities = torch.cat([batch.identities for batch in self.batches])
-        report = stream.report(0.05, True, len(identities.unique()) / len(identities))
+        report = stream.report(_RISK, Repeats.among(torch.cat([batch.hashes for batch in self.batches])))
         return report.upper.value, self._accuracy(predictions), maps[0]
 
     def clean_accuracy(self) -> float:
@@ -256,9 +258,7 @@ class _Prober:
                 f"Targets of shape {tuple(target.shape)} do not fit predictions of shape {tuple(decided.shape)}. "
                 "Give class indices, or a loader without targets."
             )
-        hashes = fingerprints(batch, len(logits))
-        hashes = torch.randint(2**62, (len(logits),), device="cpu") if hashes is None else hashes
-        self.batches.append(_Remembered(prefix, logits, target.view_as(decided), as_identities(hashes)))
+        self.batches.append(_Remembered(prefix, logits, target.view_as(decided), fingerprints(batch, len(logits))))
         if sum(each.prefix.nbytes() for each in self.batches) > MAX_BYTES:
             fitting = sum(len(each.logits) for each in self.batches[:-1])
             raise ValueError(

@@ -16,6 +16,7 @@ from ..estimators.moments import FOLDS, Moments
 from ..rates.reading import Charge
 from .information import at_ceiling
 from .intervals import Bracket, Estimate, Mean, least_upper_limit
+from .repeats import Repeats
 from .report import LayerReport
 
 _MAX_COVARIANCE = 2048  # Lower than the metric's limit, because each fold keeps a matrix.
@@ -53,11 +54,11 @@ class LayerStream:
             if sum(each.fields[0].numel() for each, _ in self._pending) >= _PENDING_VALUES:
                 self._flush()
 
-    def report(self, risk: float, copies_are_one: bool, distinct_share: float) -> LayerReport:
-        """`risk` is that of each end. With `copies_are_one`, no example is scored by a prior that has seen its copy."""
+    def report(self, risk: float, repeats: Repeats) -> LayerReport:
+        """`risk` is that of each end."""
         self._flush()
         rates = torch.cat(self.rates)
-        uppers = {"kl": Mean.of(rates, round(distinct_share * len(rates)) if copies_are_one else None)}
+        uppers = {"kl": Mean.of(rates, repeats.independent_of(len(rates)))}
         per_unit = None
         if self._with_moments is not None and self._with_moments.moments is not None:
             moments = self._with_moments.moments.in_float64()
@@ -67,7 +68,7 @@ class LayerStream:
         lower = None
         if self._with_sample is not None:
             with self._unless_refused():
-                lower = self._add_pairwise_bounds(self._with_sample, uppers, copies_are_one)
+                lower = self._add_pairwise_bounds(self._with_sample, uppers, repeats)
         estimates = {name: mean.estimate for name, mean in uppers.items()}
         lower_limit = Estimate(0.0, 0.0)
         if lower is not None:
@@ -109,11 +110,9 @@ class LayerStream:
         if "sample" in self._failed:
             self._with_sample = None
 
-    def _add_pairwise_bounds(self, kept: Accumulator, uppers: dict[str, Mean], copies_are_one: bool) -> Mean:
+    def _add_pairwise_bounds(self, kept: Accumulator, uppers: dict[str, Mean], repeats: Repeats) -> Mean:
         identities, values = kept.sample(self.examples)
-        lower, upper = pairwise_means(
-            kernel_for(kept.family, values, self.seed), identities if copies_are_one else None
-        )
+        lower, upper = pairwise_means(kernel_for(kept.family, values, self.seed), repeats.groups(identities))
         uppers["leave_one_out"] = upper
         best = min(mean.estimate.value for mean in uppers.values())
         may_gain = best - lower.estimate.value > _LOOSE
@@ -121,7 +120,7 @@ class LayerStream:
             with no_autocast(values):
                 terms = mixture.upper_terms(values, identities, self.seed)
             if terms is not None:
-                uppers["mixture"] = Mean.of(terms, len(identities[: len(terms)].unique()))
+                uppers["mixture"] = Mean.of(terms, repeats.independent_of(len(terms)))
         return lower
 
     @contextmanager

@@ -120,8 +120,8 @@ class InformationPenalty(nn.Module):
         logits = logits_of(output)
         # torch's own losses take one tensor. Any other loss sees the output as it is.
         takes_logits = getattr(self.criterion, "__module__", "").startswith("torch.nn.")
-        with LossWatch() as watch:
-            loss = self.criterion(logits if takes_logits else output, target, *args, **kwargs)
+        watch = LossWatch()
+        loss = watch.run(self.criterion, logits if takes_logits else output, target, *args, **kwargs)
         terms = watch.terms(self.criterion, logits, target, loss, self._reduction)
         self._declare(terms.task)
         needs_plain_loss = any(isinstance(schedule, AutoBeta) for schedule in self.schedules)
@@ -332,6 +332,7 @@ def _check_arguments(criterion: Any, model: nn.Module, form: str, free_nats: flo
     if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
         raise ValueError(DATA_PARALLEL)
     maps = [name + MAP for name, layer in layers.items() if layer.attachment and layer.latent_features is not None]
+    lora.check_not_bypassed(model, list(layers))
     lora.check_saved(model, [*layers, *maps])
     checks.one_of("form", form, ("linear", "sqrt"))
     checks.non_negative("free_nats", free_nats)

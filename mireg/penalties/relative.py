@@ -85,7 +85,8 @@ class AutoBeta(DefaultBeta):
     _GAIN = 3.0
     _MAX_RISE = 1.5  # Of the strength's logarithm, at one validation.
     _MAX_FALL = 0.7
-    _FULL_STEP_AFTER = 8  # Validations that come after fewer batches move it less.
+    _USUAL_BATCHES = 8, 50  # Between two validations.
+    _MAX_WEIGHT = 2.5
     _RELIEF = 0.99  # For each batch on which the training loss is above the validation loss.
     _TRAINING_MEMORY = 100
     _BATCH_NORM_LAG = 50  # Batches until running statistics describe the new data.
@@ -170,7 +171,7 @@ class AutoBeta(DefaultBeta):
             self.recent.zero_()
             return
         gap = (held_out / self.training_loss).log().nan_to_num().item() - self._TOLERATED_GAP
-        move = min(max(self._GAIN * gap, -self._MAX_FALL), self._MAX_RISE) * min(recent / self._FULL_STEP_AFTER, 1)
+        move = min(max(self._GAIN * gap, -self._MAX_FALL), self._MAX_RISE) * self._weight_of_a_validation(recent)
         limit = (self._LIMIT_FOR_A_GAIN * (self.initial_loss / held_out - 1)).nan_to_num().clamp(*self._LIMITS)
         strength = self._at_least_the_floor((self.strength * math.exp(move)).minimum(limit))
         beta = self.beta * strength / self.strength * held_out / self.scale  # Exact again from the next batch on.
@@ -179,6 +180,11 @@ class AutoBeta(DefaultBeta):
         self.validation_loss.copy_(held_out)
         self.scale.copy_(held_out)
         self.recent.zero_()
+
+    def _weight_of_a_validation(self, batches: float) -> float:
+        """One that comes soon after the last says little that is new, and a rare one has to do the work of several."""
+        low, high = self._USUAL_BATCHES
+        return batches / low if batches < low else min(max(batches / high, 1), self._MAX_WEIGHT)
 
     def _comparable(self, validation_loss: float | Tensor) -> Tensor:
         """The mean over the ranks, without weights and smoothing if it came from the criterion itself."""

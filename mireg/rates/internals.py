@@ -32,6 +32,17 @@ def inputs_of(node: Node) -> list[Edge]:
     return [Edge(*pair) for pair in node.next_functions]
 
 
+def before_ddp(edge: Edge) -> Edge:
+    """DistributedDataParallel may pass all of a model's outputs through one node, which changes none of them."""
+    if operation_name(edge.node) != "_DDPSink":
+        return edge
+    sources = inputs_of(edge.node)
+    if len(sources) == len(edge.node._input_metadata):
+        return sources[edge.output]
+    alike = [source for source in sources if source.node is not None and source.shape == edge.shape]
+    return alike[0] if len(alike) == 1 else edge  # Some outputs were no tensors, and have no input.
+
+
 def operation_name(node: Node) -> str:
     """Such as "Slice" for `SliceBackward0`."""
     return node.name().rpartition("::")[2].partition("Backward")[0]
@@ -80,6 +91,16 @@ def fresh_alias(tensor: Tensor) -> Tensor:
         return tensor.new_empty(0).set_(
             tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
         )
+
+
+def detached_from_its_base(tensor: Tensor) -> Tensor:
+    """A linear layer returns token logits as a view. Its matrix product saves no result, so they need not be one."""
+    base = tensor._base
+    if base is None or base.grad_fn is None or operation_name(base.grad_fn) != "Addmm" or not eager():
+        return tensor
+    if not (tensor.is_contiguous() and base.is_contiguous() and tensor.numel() == base.numel()):
+        return tensor
+    return torch.ops.aten._unsafe_view(tensor, tensor.shape)
 
 
 def transforming() -> bool:

@@ -34,10 +34,17 @@ class Output(NamedTuple):
 def as_output(tensor: Tensor) -> Output | None:
     """The tensor itself, if it is as the model returned it."""
     tag = getattr(tensor, KEY, None)
+    if tag is None and not torch.compiler.is_compiling() and tensor.grad_fn is not None:
+        return _tagged(internals.before_ddp(Edge.of(tensor)))
     if not isinstance(tag, Tag) or not _unchanged(tensor, tag):
         return None
     followable = tag.version is not None and not torch.compiler.is_compiling() and tensor.grad_fn is not None
     return Output(tag.record, tuple(tensor.shape), Edge.of(tensor) if followable else None, tensor.stride())
+
+
+def _tagged(edge: Edge) -> Output | None:
+    tag = edge.node.metadata.get(KEY, {}).get(edge.output)
+    return None if tag is None else Output(tag.record, edge.shape, edge)
 
 
 def _unchanged(tensor: Tensor, tag: Tag) -> bool:
@@ -119,11 +126,17 @@ class _Search:
         self.outputs: dict[Edge, Output] = {}
         self.excuse = NO_RATE
         self._compiled = {Edge.of(tensor): found for tensor in compiled_outputs() if (found := as_output(tensor))}
+        records = [output.record for output in self._compiled.values() if is_wanted(output.record)]
+        self._compiled_weights = {
+            id(each) for record in records for call in record.calls for each in call.layer.parameters()
+        }
 
     def is_output(self, edge: Edge) -> bool:
-        tag = edge.node.metadata.get(KEY, {}).get(edge.output)
-        output = self._compiled.get(edge) if tag is None else Output(tag.record, edge.shape, edge)
+        inside = internals.before_ddp(edge)
+        output = _tagged(inside) or self._compiled.get(inside)
         if output is None:
+            if id(getattr(edge.node, "variable", None)) in self._compiled_weights:
+                raise AlignmentError("Part of this tensor comes from a compiled forward that is not the latest.")
             return False
         if not (output.record.withdrawn or self.is_wanted(output.record)):
             self.excuse = FOREIGN

@@ -85,21 +85,34 @@ class _LossCall(NamedTuple):
     result: Tensor
 
 
-class LossWatch(TorchFunctionMode):
+class _Noting(TorchFunctionMode):
+    def __init__(self, watch: "LossWatch") -> None:
+        super().__init__()
+        self.watch = watch
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.watch.note(func, args, kwargs or {}, result)
+        return result
+
+
+class LossWatch:
     """Notes the calls that say how a loss is reduced."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.calls: list[_LossCall] = []
         self.averaged: Tensor | None = None  # The first tensor whose mean was taken.
         self.last_sum: Tensor | None = None
         self.divided_sum = False  # Whether one of torch's losses was summed and then divided.
         self.took_log_softmax = False
 
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def run(self, criterion: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        with _Noting(self):
+            return criterion(*args, **kwargs)
+
+    def note(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         if func in _TASK_OF:
-            self.calls.append(_LossCall(func, args[0], args[1], kwargs or {}, result))
+            self.calls.append(_LossCall(func, args[0], args[1], kwargs, result))
         elif func in _MEANS and args and args[0].ndim and not result.ndim and self.averaged is None:
             self.averaged = args[0]
         elif func in _SUMS and not result.ndim:
@@ -108,7 +121,6 @@ class LossWatch(TorchFunctionMode):
             self.divided_sum = True
         elif func in _LOG_SOFTMAX:
             self.took_log_softmax = True
-        return result
 
     def terms(self, criterion: Any, logits: Tensor, target: Any, loss: Tensor, reduction: str | None) -> Terms:
         """Say how `loss` was made. `reduction` is the user's own word on that."""
@@ -157,7 +169,6 @@ class LossWatch(TorchFunctionMode):
         function, scored, target, options, result = self.calls[0]
         return result.mean() / function(scored.roll(1, 0), target, **options).mean()
 
-    @torch.no_grad()
     def plain_share(self, criterion: Any, logits: Tensor, target: Any) -> Tensor | None:
         """What the loss would be without class weights, smoothing and mixup, as a share of it. None if it has none."""
         if self.calls and self.calls[0].function is F.cross_entropy:
@@ -177,7 +188,8 @@ class LossWatch(TorchFunctionMode):
             return None
         if target.shape != (logits.shape if soft else logits.shape[:1] + logits.shape[2:]):
             return None
-        logits = logits.float()
+        logits = logits.detach().float()
+        target = target.detach()
         if soft:  # No prediction can do better than a soft target's own entropy.
             plain = F.cross_entropy(logits, target) - torch.special.entr(target).sum(1).mean()
         else:

@@ -113,8 +113,8 @@ def tag(output: Tensor, record: Record) -> Tensor:
         if output.requires_grad:  # One of the user's own inputs.
             return output
         output = internals.fresh_alias(output) if internals.eager() else output.detach()
-    elif _precedes(output, record):
-        output = output.view_as(output)
+    else:
+        output = _with_a_node_of_its_own(output, record)
     own = Tag(record, output)
     setattr(output, KEY, own)
     if output.grad_fn is not None:
@@ -122,10 +122,17 @@ def tag(output: Tensor, record: Record) -> Tensor:
     return output
 
 
-def _precedes(output: Tensor, record: Record) -> bool:
-    """Whether a call may hold the output's node. A tag on that node would keep the graph alive for good."""
+def _with_a_node_of_its_own(output: Tensor, record: Record) -> Tensor:
+    """A tag on a node that a call holds would keep the graph alive for good, and a view loses its node if it is changed."""
     newest = next((call.edge for call in reversed(record.calls) if call.edge is not None), None)
-    return newest is not None and internals.creation_order(output.grad_fn) <= internals.creation_order(newest.node)
+    if newest is None:
+        return output
+    age = internals.creation_order(newest.node) - internals.creation_order(output.grad_fn)
+    if age > 0:  # Features from before a bottleneck.
+        return output.view_as(output)
+    if age == 0 or record.maker is None:
+        return output.clone()
+    return internals.detached_from_its_base(output)
 
 
 class Retention:

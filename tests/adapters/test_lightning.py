@@ -9,16 +9,20 @@ from integrations.with_lightning import Classifier, loaders
 from mireg.adapters.lightning import InformationCallback
 
 
-def fit(module, folder, epochs, checkpoint=None, **options):
-    trainer = lightning.Trainer(
+def trainer_for(folder, epochs, monitor="val_task_loss", **options):
+    return lightning.Trainer(
         max_epochs=epochs,
-        callbacks=[InformationCallback()],
+        callbacks=[InformationCallback(monitor)],
         default_root_dir=folder,
         accelerator="cpu",
         logger=False,
         enable_progress_bar=False,
         **options,
     )
+
+
+def fit(module, folder, epochs, checkpoint=None, **options):
+    trainer = trainer_for(folder, epochs, **options)
     trainer.fit(module, *loaders(), ckpt_path=checkpoint)
     return trainer
 
@@ -38,7 +42,8 @@ def test_logs_and_resumes(tmp_path):
     logits = whole.eval().model(x)
     assert_close(logs["val_information"], mireg.rate(logits).mean())
     assert_close(logs["val_task_loss"], nn.functional.cross_entropy(logits, y))
-    assert logs["train_information"] > 0 and whole.criterion.schedules[0].steps == 3
+    assert logs["train_information"] > 0 and 0 < logs["train_task_loss"] < 1
+    assert_close(whole.criterion.schedules[0].validation_loss, logs["val_task_loss"])
     assert not [key for key in whole.criterion.state_dict() if "model" in key]
     first = fit(quiet(), tmp_path / "parts", 2)
     fit(resumed, tmp_path / "parts", 3, first.checkpoint_callback.best_model_path)
@@ -61,3 +66,56 @@ def test_auto_beta_without_a_validation_loss_raises(tmp_path):
 
     with pytest.raises(ValueError, match="`monitor=`"):
         fit(Silent(), tmp_path, 1)
+
+
+class Flexible(Classifier):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        return self.training_step(batch)
+
+    test_step = validation_step
+
+
+def test_several_validation_loaders(tmp_path):
+    train, held_out = loaders()
+    with pytest.raises(ValueError, match="dataloader_idx_1"):
+        trainer_for(tmp_path, 1).fit(Flexible(), train, [train, held_out])
+    module, trainer = Flexible(), trainer_for(tmp_path, 1, monitor="val_task_loss/dataloader_idx_1")
+    trainer.fit(module, train, [train, held_out])
+    x, y = held_out.dataset.tensors
+    assert_close(module.criterion.schedules[0].validation_loss, nn.functional.cross_entropy(module.eval().model(x), y))
+
+
+def test_late_construction_custom_batches_and_any_order_of_stages(tmp_path):
+    class Pair:
+        def __init__(self, rows):
+            self.tensors = torch.utils.data.default_collate(rows)
+
+    class Late(Flexible):
+        def __init__(self):
+            lightning.LightningModule.__init__(self)
+
+        def configure_model(self):
+            if not hasattr(self, "model"):
+                stock = Classifier()
+                self.model, self.criterion = stock.model, stock.criterion
+
+        def training_step(self, batch):
+            return super().training_step(batch.tensors)
+
+    train, held_out = (torch.utils.data.DataLoader(each.dataset, 64, collate_fn=Pair) for each in loaders())
+    module, trainer = Late(), trainer_for(tmp_path, 2)
+    before = trainer.validate(module, held_out, verbose=False)[0]["val_task_loss"]
+    assert trainer.test(module, held_out, verbose=False)[0]["test_task_loss"] == before
+    trainer.fit(module, train, held_out)
+    assert trainer.test(module, held_out, verbose=False)[0]["test_task_loss"] < before / 2
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed", "16-true", "64-true"])
+def test_a_schedule_is_exact_in_every_precision(tmp_path, precision):
+    trainer = trainer_for(tmp_path, 15, precision=precision, limit_val_batches=0, enable_checkpointing=False)
+    with trainer.init_module():
+        module = Classifier()
+        module.criterion = mireg.InformationPenalty(nn.CrossEntropyLoss(), module.model, mireg.Warmup(1e-3, 400))
+    module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), 1e-2)
+    trainer.fit(module, loaders()[0])
+    assert module.criterion.beta == pytest.approx(0.75e-3) and module.model[2].bottleneck.prior.batches == 300

@@ -109,26 +109,6 @@ def test_a_layer_attached_after_the_penalty_was_built_is_charged():
 
 
 @pytest.mark.parametrize(
-    "head", [lambda: nn.Linear(6, 3), lambda: nn.Linear(6, 3, bias=False), lambda: nn.Conv2d(6, 3, 1)]
-)
-def test_detach_folds_a_projection_into_the_head(head):
-    stock = nn.Sequential(head())
-    x = torch.randn(4, 6, 2, 2) if isinstance(stock[0], nn.Conv2d) else torch.randn(4, 6)
-    model = mireg.attach(deepcopy(stock), latent_features=2).eval()
-    expected = model(x)
-    stock.load_state_dict(mireg.detach(model).state_dict())
-    assert_close(stock(x), expected)
-
-
-@pytest.mark.parametrize("options", [{"kind": "rbm"}, {"kind": "lognormal", "latent_features": 2}])
-def test_detach_refuses_what_it_cannot_keep(options):
-    model = mireg.attach(mireg.attach(Net(), before="body"), **options)
-    with pytest.raises(ValueError, match=r"torch\.export"):
-        mireg.detach(model)
-    assert len(mireg.bottlenecks(model)) == 2
-
-
-@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"before": "fcc"}, "Did you mean 'fc'"),
@@ -175,3 +155,9 @@ def test_a_skipped_or_replaced_timm_head_raises():
     model.reset_classifier(5)
     with pytest.raises(RuntimeError, match="no bottleneck ran"):
         criterion.penalty(model(x))
+
+
+def test_a_container_that_ends_in_an_activation_declares_its_width():
+    model = nn.Sequential(nn.Sequential(nn.Conv2d(3, 5, 1), nn.BatchNorm2d(5), nn.ReLU()))
+    (layer,) = mireg.bottlenecks(mireg.attach(model, after="0")).values()
+    assert (layer.in_features, layer.dim) == (5, 1)

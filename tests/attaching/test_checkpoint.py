@@ -79,7 +79,7 @@ def test_released_checkpoints_still_open(name):
     assert_close((output, mireg.rate(output)), (logits, rate), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("beta", [1e-2, mireg.Warmup(0.1, 8), mireg.TargetRate(1.0), mireg.AutoBeta()])
+@pytest.mark.parametrize("beta", [None, 1e-2, mireg.Warmup(0.1, 8), mireg.TargetRate(1.0), mireg.AutoBeta()])
 def test_a_run_resumes_exactly(kind, beta):
     def start(model):
         return model, penalty(model, deepcopy(beta)), torch.optim.Adam(model.parameters(), 1e-2)
@@ -103,3 +103,44 @@ def test_a_run_resumes_exactly(kind, beta):
     resumed[2].load_state_dict(saved[2])
     run(resumed, range(3, 6))
     assert_close([part.state_dict() for part in resumed[:2]], [part.state_dict() for part in whole[:2]], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "beta"),
+    [("fixed", None), ("warmup", mireg.Warmup(0.1, 8)), ("target", mireg.TargetRate(1.0)), ("auto", mireg.AutoBeta())],
+)
+def test_released_runs_go_on(name, beta):
+    """Each file holds a model, its criterion and its optimizer after four steps, and what the next step gave."""
+    state = load_file(FIXTURES / f"format1-run-{name}.safetensors")
+
+    def part(prefix):
+        return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+
+    model, expected = mireg.load(Net(), part("model.")), part("expected.")
+    criterion = mireg.InformationPenalty(nn.CrossEntropyLoss(torch.ones(3)), model, beta)
+    criterion.load_state_dict(part("criterion."))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    moments = {at: part(f"optimizer.{at}.") for at in range(len(list(model.parameters())))}
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
+    with mireg.sampling(model, False):
+        loss = criterion(model(expected["x"]), expected["y"])
+    assert_close(loss, criterion.task_loss + expected["beta"] * criterion.rate)
+    loss.backward()
+    optimizer.step()
+    criterion.step(2.0 if name == "auto" else None)
+    if name == "auto":  # Its rule is another now, and goes on from the saved β.
+        assert 0.01 < criterion.beta < 1
+    else:
+        assert_close(dict(model.named_parameters()), part("next."))
+        assert criterion.beta == pytest.approx(expected["next_beta"].item(), rel=1e-4)
+
+
+def test_a_description_that_its_tensors_do_not_back_allocates_nothing(monkeypatch):
+    state = attached("rbm").state_dict()
+    text = bytes(state["fc.bottleneck._extra_state"].tolist()).replace(b'"in_features": 6', b'"in_features": 12000')
+    state["fc.bottleneck._extra_state"] = torch.tensor(list(text), dtype=torch.uint8)
+    model, filled = Net(), []
+    monkeypatch.setattr(nn.init, "normal_", lambda tensor, **_: filled.append(tensor.device.type))
+    with pytest.raises(ValueError, match="damaged"):
+        mireg.load(model, state)
+    assert filled == ["meta"] and not mireg.bottlenecks(model)

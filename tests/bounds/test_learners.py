@@ -1,21 +1,37 @@
 import math
+from itertools import product
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import optimize, special, stats
+from scipy import integrate, optimize, special, stats
 from scipy.spatial.distance import jensenshannon
 
-from benchmarks.papers.jensen_shannon import gaussian_mean
 from mireg import bounds
+
+
+def gaussian_mean(t, variance):
+    """Section V of the paper: the true gap, and the two bounds on it."""
+    limit, spread = variance / 16, t**2 + (1 - t) ** 2
+
+    def risk(relative_variance):
+        squared_error = stats.chi2(1, scale=relative_variance * variance)
+        return integrate.quad(squared_error.sf, 0, limit)[0]
+
+    each = [bounds.normal_information(weight / math.sqrt(spread)) for weight in (t, 1 - t)]
+    return (
+        risk(spread + 1) - (risk(2 * (1 - t) ** 2) + risk(2 * t**2)) / 2,
+        bounds.mutual_information_bound([information.mutual for information in each], limit / 2),
+        bounds.jensen_shannon_bound([information.jensen_shannon for information in each], limit / 2),
+    )
 
 
 @pytest.mark.parametrize(
     ("correlation", "expected"), [(0.1, 0.001258), (0.5, 0.036921), (-0.9, 0.214553), (0.99, 0.441368)]
 )
 def test_bivariate_normal(correlation, expected):
-    joint, product = (
+    joint, independent = (
         torch.distributions.MultivariateNormal(
             torch.zeros(2).double(), torch.tensor([[1, r], [r, 1]], dtype=torch.float64)
         )
@@ -23,7 +39,7 @@ def test_bivariate_normal(correlation, expected):
     )
     kl = torch.distributions.kl_divergence
     assert bounds.normal_information(correlation) == pytest.approx(
-        (kl(joint, product).item(), kl(product, joint).item(), expected), abs=1e-6
+        (kl(joint, independent).item(), kl(independent, joint).item(), expected), abs=1e-6
     )
 
 
@@ -39,12 +55,12 @@ def test_bivariate_normal(correlation, expected):
 )
 def test_figure_1(t, expected):
     for variance in 1, 10:
-        assert [value / variance for value in gaussian_mean(t, variance).values()] == pytest.approx(expected, abs=1e-6)
+        assert [value / variance for value in gaussian_mean(t, variance)] == pytest.approx(expected, abs=1e-6)
 
 
 def test_the_bounds_of_figure_1_cross():
     def lead(t):
-        _, mutual, jensen_shannon = gaussian_mean(t, 1).values()
+        _, mutual, jensen_shannon = gaussian_mean(t, 1)
         return mutual - jensen_shannon
 
     assert optimize.brentq(lead, 0.1, 0.4, xtol=1e-4) == pytest.approx(0.237, abs=1e-3)
@@ -100,3 +116,40 @@ def test_bad_input():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@given(st.floats(0, 1), st.floats(0, 1), st.integers(2, 30), st.sampled_from([1, 10]))
+def test_an_estimated_bound_is_never_below_its_gap(members, held_out, bins, high):
+    result = bounds.estimate_bounds(torch.rand(2, 9) * members, torch.rand(2, 7) * held_out, (0, high), bins=bins)
+    assert min(result.jensen_shannon_bound, result.mutual_information_bound) >= abs(result.gap) - 1e-6
+
+
+def joint_of_a_learner(learn, values, examples):
+    """P(W, Z₁), by enumerating every training set of equally likely values."""
+    outcomes = [(learn(data), data[0]) for data in product(range(values), repeat=examples)]
+    hypotheses = sorted({w for w, _ in outcomes})
+    joint = torch.zeros(len(hypotheses), values, dtype=torch.float64)
+    for w, z in outcomes:
+        joint[hypotheses.index(w), z] += 1 / len(outcomes)
+    return joint
+
+
+@pytest.mark.parametrize("learn", [sum, max, lambda data: tuple(sorted(data)), lambda data: data[0], lambda data: 0])
+@pytest.mark.parametrize(("values", "examples"), [(2, 5), (6, 3), (60, 1), (100, 2)])
+def test_proposition_2_and_its_steps_on_enumerated_learners(learn, values, examples):
+    joint = joint_of_a_learner(learn, values, examples)
+    mutual, _, jensen_shannon = bounds.discrete_information(joint)
+    variation = bounds.total_variation(joint)
+    assert variation == pytest.approx(2 * (joint - joint.sum(1, keepdim=True) / values).relu().sum().item(), abs=1e-9)
+    assert variation <= bounds.pinsker_bound(mutual) + 1e-7
+    assert jensen_shannon <= bounds.jensen_shannon_limit(variation=variation) + 1e-9
+    assert bounds.jensen_shannon_limit(information=mutual) ** 2 == pytest.approx(math.log(2) ** 2 * mutual / 2)
+    if bounds.jensen_shannon_is_tighter([mutual]):
+        assert bounds.jensen_shannon_bound([jensen_shannon], 1) < bounds.mutual_information_bound([mutual], 1)
+
+
+def test_proposition_2_starts_where_its_two_sides_meet():
+    meeting = optimize.brentq(lambda nats: 4 * bounds.jensen_shannon_limit(information=nats) - nats, 1, 10)
+    assert bounds.jensen_shannon_is_tighter([meeting + 1e-6]) and not bounds.jensen_shannon_is_tighter(
+        [9, meeting - 1e-6]
+    )

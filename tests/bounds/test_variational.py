@@ -9,7 +9,7 @@ from scipy import integrate, optimize, stats
 from torch import nn
 
 from mireg import bounds
-from tests.metrics.test_report import FixedNoise
+from tests.channels import FixedNoise
 
 
 def test_scale_and_constants():

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import timm
 import torch
@@ -32,11 +34,34 @@ def test_predict_is_the_mean_softmax_with_one_backbone_pass(kind):
     assert_close(result.rate, mireg.rate(model(x)))
 
 
-def test_deep_sites_take_one_pass_a_sample_and_leave_batch_norm_alone():
-    model = mireg.attach(timm.create_model("test_resnet", num_classes=3), after="layer1")
-    runs = count_runs(model.fc)
-    assert mireg.predict(model, torch.randn(2, 3, 32, 32), samples=3).probs.shape == (2, 3)
-    assert len(runs) == 3 and model.bn1.num_batches_tracked == 0
+@pytest.mark.parametrize("remembered", [0, 2**28])
+def test_what_comes_before_an_inner_site_runs_once(monkeypatch, remembered):
+    monkeypatch.setattr(draws, "MAX_PREFIX", remembered)
+    model, x = timm.create_model("test_resnet", num_classes=3, zero_init_last=False), torch.randn(2, 3, 32, 32)
+    mireg.attach(model, after="layer2", initial_noise=3.0)
+    runs = [count_runs(module) for module in (model.conv1, model.layer1, model.layer2[0].conv1)]
+    torch.manual_seed(1)
+    probs = mireg.predict(model, x, samples=3).probs
+    assert list(map(len, runs)) == [1, 1, 1] and model.bn1.num_batches_tracked == 0
+    torch.manual_seed(1)
+    assert_close(probs, by_hand(model, x, 3).mean(0))
+
+
+@pytest.mark.parametrize("remembered", [0, 2**28])
+def test_a_skip_connection_and_a_change_in_place_are_replayed_right(monkeypatch, remembered):
+    class Skipping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.third, self.fc = (nn.Linear(300, 300) for _ in range(4))
+
+        def forward(self, x):
+            early = self.first(x)
+            early += self.third(self.second(early))
+            return self.fc(early)
+
+    monkeypatch.setattr(draws, "MAX_PREFIX", remembered)
+    model, x = mireg.attach(Skipping(), before="third"), torch.randn(8, 300)
+    assert_close(mireg.predict(model, x, samples=100).mean, model.eval()(x), atol=0.05, rtol=0)
 
 
 def test_a_model_that_mixes_the_batch_after_the_layer_is_still_right():
@@ -84,3 +109,15 @@ def test_predict_leaves_no_eval_cache_in_a_training_model():
 
 def test_a_model_that_is_only_a_head():
     assert mireg.predict(mireg.attach(nn.Linear(5, 3)), batch()[0]).rate.shape == (4,)
+
+
+def test_threads_leave_eval_mode_deterministic():
+    model, x = attached().eval(), batch()[0]
+    expected = model(x)
+
+    def work(at):
+        return mireg.predict(model, x, samples=4).probs.shape == (4, 3) if at % 2 else torch.equal(model(x), expected)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(200)))
+    assert torch.equal(model(x), expected)

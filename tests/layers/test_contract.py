@@ -1,15 +1,19 @@
 """What every layer promises, in each form and with each prior."""
 
+import math
+from copy import deepcopy
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 from torch import nn
-from torch.distributions import Normal, kl_divergence
+from torch.distributions import Laplace, Normal, kl_divergence
 from torch.testing import assert_close
 
 import mireg
-from tests.support import FAMILIES, LaplaceBottleneck, agree, attached, batch, penalty
+from tests.support import FAMILIES, LaplaceBottleneck, Net, agree, attached, batch, penalty
 
 
 @pytest.fixture(params=[None, 4], ids=["same-width", "latent"])
@@ -205,7 +209,7 @@ def test_a_users_own_layer_works_everywhere():
     agree(model, lambda: penalty(model)(model(x), y), lambda oracle: oracle.loss(x, y))
     metric = mireg.MutualInformation()
     assert_close(metric(model(x), y), mireg.predict(model, x).rate.mean())
-    assert mireg.measure(model, [x]).upper.value == pytest.approx(metric.compute().item())
+    assert mireg.measure(model, [x]).rate.value == pytest.approx(metric.compute().item())
     with pytest.raises(ValueError, match='Use "kl"'):
         mireg.MutualInformation("marginal").update(model(x))
     expected = model.eval()(x)
@@ -219,3 +223,81 @@ def test_overriding_a_built_in_posterior_takes_effect():
 
     x = torch.randn(3, 6)
     assert_close(mireg.rate(Fixed(6, prior="standard")(x)), x.square().sum(1) / 2)
+
+
+class Mixin:
+    def posterior(self, x):
+        return super().posterior(2 * x)
+
+
+@pytest.mark.parametrize("how", ["override", "mixin", "plain distribution"])
+def test_a_subclass_trains_as_the_built_in_layer_does(kind, latent, how):
+    class Override(FAMILIES[kind]):
+        def posterior(self, x):
+            q = super().posterior(2 * x)
+            return q.expand(q.batch_shape) if how == "plain distribution" and latent else q
+
+    subclass = type("Mixed", (Mixin, FAMILIES[kind]), {}) if how == "mixin" else Override
+    stock, ours = FAMILIES[kind](6, latent), subclass(6, latent)
+    ours.load_state_dict(stock.state_dict())
+    for _ in range(30):
+        x = 20 + torch.randn(16, 6)
+        assert_close(mireg.rate(ours(x)), mireg.rate(stock(2 * x)), rtol=1e-3, atol=1e-3)
+    assert ours.prior.batches == 30
+
+
+def test_a_marginal_prior_refuses_a_posterior_of_another_family():
+    class Other(mireg.GaussianBottleneck):
+        def posterior(self, x):
+            return Laplace(x, 1.0)
+
+    x = torch.randn(3, 6)
+    with pytest.raises(TypeError, match='prior="learned"'):
+        Other(6)(x)
+    assert_close(mireg.rate(Other(6, prior="learned")(x)), kl_divergence(Laplace(x, 1.0), Normal(0.0, 1.0)).sum(1))
+
+
+@pytest.mark.parametrize("layout", ["rows", "NCHW", "channels-last", "tokens"])
+def test_the_hand_written_backward_matches_autograd_on_a_batch_that_shares_its_noise(kind, latent, layout):
+    shape = {"rows": (2048, 24), "tokens": (32, 64, 24)}.get(layout, (32, 24, 8, 8))
+    layer = FAMILIES[kind](24, latent and 20, dim=1 if len(shape) == 4 else -1).double()
+    x = torch.randn(shape, dtype=torch.float64).where(torch.rand(shape) > 0.2, 0)
+    x = x.contiguous(memory_format=torch.channels_last) if layout == "channels-last" else x
+    mireg.rate(layer(x))
+    code = layer(x.requires_grad_()).relu_()
+    loss = (code * torch.randn_like(code)).sum() + mireg.rate(code) @ torch.rand(len(x), dtype=torch.float64)
+    leaves = [x, *(weight for weight in layer.parameters() if weight.requires_grad)]
+    by_hand = torch.autograd.grad(loss, leaves, retain_graph=True)
+    assert_close(by_hand, torch.autograd.grad(loss, leaves, create_graph=True), rtol=1e-6, atol=1e-6)
+
+
+def test_shared_noise_is_standard_normal_for_each_example_and_uncorrelated_between_them():
+    layer = mireg.GaussianBottleneck(4096, prior="standard")
+    x = torch.ones(16, 4096)
+    noise = ((layer(x) - x) / layer.posterior(x).scale).detach()
+    assert all(stats.kstest(row, "norm").pvalue > 1e-4 for row in noise)
+    assert (noise.corrcoef() - torch.eye(16)).abs().max() < 0.12
+
+
+@pytest.mark.parametrize("first", ["nan", "ignored"])
+def test_a_bad_first_batch_leaves_the_prior_as_if_it_had_not_come(kind, first):
+    model, (x, y) = mireg.attach(Net(), kind), batch(16)
+    fresh = deepcopy(model)
+    penalty(model)(model(x * torch.nan if first == "nan" else x), y * 0 - 100 * (first == "ignored"))
+    for _ in range(3):
+        assert_close(mireg.rate(model(x)), mireg.rate(fresh(x)))
+
+
+def test_a_new_marginal_prior_is_not_fitted_to_the_batch_that_it_scores(kind, latent):
+    layer, x = FAMILIES[kind](6, latent).eval(), torch.randn(5, 6) * torch.logspace(-2, 2, 5)[:, None]
+    assert_close(mireg.rate(layer(x)), torch.cat([mireg.rate(layer(row[None])) for row in x]), rtol=1e-4, atol=1e-4)
+
+
+def test_the_first_rate_bounds_the_kl_to_a_mixture_of_scales():
+    layer, x = mireg.GaussianBottleneck(6).double().eval(), 50 * torch.randn(1, 6, dtype=torch.float64)
+    log_variances = torch.arange(-100, 100, 6**-0.5, dtype=torch.float64)
+    posterior = layer.posterior(x)
+    u = posterior.sample((5000,))
+    components = Normal(0.0, (log_variances / 2).exp()[:, None]).log_prob(u).sum(-1)
+    kl = (posterior.log_prob(u).sum(-1)[:, 0] - components.logsumexp(1)).mean() + math.log(len(log_variances))
+    assert kl < mireg.rate(layer(x)) < kl + 3

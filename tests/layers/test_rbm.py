@@ -83,6 +83,15 @@ def test_weight_decay_shrinks_the_weights_and_progress_shows(capsys):
     assert "100" in capsys.readouterr().err
 
 
+def test_fit_asks_for_a_tensor_and_its_remedies_work():
+    data = torch.rand(20, 4)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(data, data), 5)
+    for wrong, remedy in (data.numpy(), torch.as_tensor), (loader, lambda each: torch.cat([x for x, _ in each])):
+        with pytest.raises(TypeError, match=r"torch\.as_tensor.*torch\.cat"):
+            small().fit(wrong)
+        assert len(small().fit(remedy(wrong), epochs=1, progress=False)) == 1
+
+
 def test_a_failed_fit_leaves_the_layer_as_it_was():
     with pytest.raises(ValueError, match='visible="gaussian"'):
         small().fit(torch.randn(10, 4))

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from torchmetrics import MetricCollection
+from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
+from torchmetrics.wrappers import BootStrapper, Running
 
 import mireg
 from mireg.metrics.information import ESTIMATORS
@@ -101,3 +102,44 @@ def test_label_information_is_the_entropy_less_the_sampled_loss():
         metric.update(logits := model(x), y)
     entropy = torch.distributions.Categorical(y[1:].bincount()).entropy()
     assert_close(metric.compute(), entropy - F.cross_entropy(logits, y))
+
+
+@pytest.mark.parametrize("by_forward", [False, True])
+def test_a_running_window(build, stream, by_forward):
+    running = Running(build(), window=1)
+    for logits, y in stream[0], stream[3]:
+        (running if by_forward else running.update)(logits, y)
+    assert_close(running.compute(), fed(build(), stream[3:]).compute())
+
+
+def test_compute_on_cpu(build, stream):
+    assert_close(fed(build(compute_on_cpu=True), stream).compute(), fed(build(), stream).compute())
+
+
+def test_a_bootstrap_is_refused_and_the_remedy_works(stream):
+    logits, y = stream[0]
+    with pytest.raises(RuntimeError, match="MeanMetric"):
+        BootStrapper(mireg.MutualInformation()).update(logits, y)
+    bootstrap = BootStrapper(MeanMetric(), num_bootstraps=50)
+    bootstrap.update(mireg.rate(logits))
+    assert_close(bootstrap.compute()["mean"], mireg.rate(logits).mean(), rtol=0.05, atol=0)
+
+
+def test_the_training_metric_is_an_upper_bound_on_batches_that_are_sorted_by_class():
+    """Eight far points pass log 8 nats, and a prior that follows the batches would hide most of them."""
+    layer, metric = mireg.GaussianBottleneck(3, initial_noise=0.15), mireg.MutualInformation()
+    nn.init.zeros_(layer.noise.up)
+    rates = []
+    corners = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 3)
+    for point in corners.repeat_interleave(150, 0):
+        metric.update(code := layer(point.expand(2, 3)))
+        rates.append(mireg.rate(code).mean())
+    assert torch.stack(rates).mean() < math.log(8) < metric.compute()
+
+
+def test_the_training_metric_is_the_mean_rate_on_shuffled_batches(kind):
+    model, metric = attached(kind), mireg.MutualInformation()
+    outputs = [model(batch(8)[0]) for _ in range(3)]
+    for output in outputs:
+        metric(output)
+    assert_close(metric.compute(), torch.cat([mireg.rate(output) for output in outputs]).mean().detach())

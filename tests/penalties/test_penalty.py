@@ -7,11 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
+from timm.loss import BinaryCrossEntropy, LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
 from torch import nn
 from torch.testing import assert_close
 
 import mireg
-from tests.support import BETA, Net, Oracle, attached, batch, penalty
+from tests.support import BETA, Net, Oracle, attached, batch, kl_at, penalty
 
 
 @pytest.fixture
@@ -169,7 +170,7 @@ def test_collapse_is_reported_and_a_floor_prevents_it():
     assert train_on_digits("gaussian", beta=5.0, free_nats=10)[1] > 0.5
 
 
-@pytest.mark.parametrize("beta", [1e-3, mireg.Warmup(1e-3, 5), mireg.TargetRate(3), mireg.AutoBeta()])
+@pytest.mark.parametrize("beta", [None, 1e-3, mireg.Warmup(1e-3, 5), mireg.TargetRate(3), mireg.AutoBeta()])
 def test_a_step_makes_no_host_synchronization(kind, prior, beta):
     """Reading a value from a meta tensor raises."""
     model = mireg.attach(Net(), kind, prior=prior).to("meta")
@@ -189,3 +190,82 @@ def test_only_a_number_can_be_assigned_to_beta():
     with pytest.raises(ValueError, match="Build a new"):
         criterion.beta = mireg.AutoBeta()
     assert criterion.beta == 0.5
+
+
+LOSSES = {
+    # The loss, whether its targets are class indices, and how many terms it has for each position.
+    "cross-entropy": (nn.CrossEntropyLoss, True, 1),
+    "soft cross-entropy": (nn.CrossEntropyLoss, False, 1),
+    "binary cross-entropy": (nn.BCEWithLogitsLoss, False, 3),
+    "squared error": (nn.MSELoss, False, 3),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("positions", [(), (5,)])
+@pytest.mark.parametrize("beta", [BETA, None])
+def test_the_penalty_is_reduced_exactly_as_the_loss_is(name, positions, beta):
+    loss, indices, terms = LOSSES[name]
+    model, (x, y) = attached(prior="standard"), batch(4, *positions)
+    logits = model(x).movedim(-1, 1)
+    y = y if indices else torch.rand(logits.shape).softmax(1)
+    criteria = {each: mireg.InformationPenalty(loss(reduction=each), model, beta) for each in ("mean", "sum", "none")}
+    mean, summed, each = (criterion(logits, y) for criterion in criteria.values())
+    assert_close((each.mean(), each.sum()), (mean, summed))
+    for criterion in criteria.values():
+        assert_close(criterion.task_loss, loss()(logits, y))
+    assert_close(mean - loss()(logits, y), criteria["mean"].beta * kl_at(model, x).mean() / terms, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("loss", "indices", "count"),
+    [
+        (BinaryCrossEntropy(sum_classes=True), True, 6),
+        (BinaryCrossEntropy(), True, 18),
+        (SoftTargetCrossEntropy(), False, 6),
+        (LabelSmoothingCrossEntropy(), True, 6),
+        (lambda z, y: F.kl_div(z.log_softmax(1), y, reduction="batchmean"), False, 6),
+        (lambda z, y: (z - y).square().mean(), False, 18),
+        (lambda z, y: F.cross_entropy(z, y, reduction="sum") / len(y), True, 6),
+        (lambda z, y: F.cross_entropy(z, y, reduction="none").sum(), True, 1),
+        (lambda z, y: 2 * F.cross_entropy(z.float(), y, reduction="sum"), True, 1),
+    ],
+)
+@pytest.mark.parametrize("grad", [True, False])
+def test_a_function_is_seen_to_reduce_as_it_does(loss, indices, count, grad):
+    model, (x, y) = attached(prior="standard"), batch(6)
+    y = y if indices else torch.rand(6, 3).softmax(1)
+    with torch.set_grad_enabled(grad):
+        logits = model(x)
+        added = mireg.InformationPenalty(loss, model, BETA)(logits, y) - loss(logits, y)
+    assert_close(added, BETA * kl_at(model, x).sum() / count)
+
+
+def test_the_penalty_alone_is_a_mean_over_predictions_or_over_a_given_count():
+    model, x = attached(prior="standard"), batch(4, 5)[0]
+    assert_close(penalty(model).penalty(model(x)), BETA * kl_at(model, x).mean())
+    assert_close(penalty(model).penalty(model(x), count=7), BETA * kl_at(model, x).sum() / 7)
+
+
+@pytest.mark.parametrize("task", ["pixels", "regression", "own loss"])
+def test_collapse_is_reported_for_any_output(task):
+    model = mireg.attach(nn.Sequential(nn.Conv2d(1, 4, 1), nn.Conv2d(4, 2, 1)), latent_features=2, prior="standard")
+    criterion = mireg.InformationPenalty(nn.MSELoss() if task == "regression" else nn.CrossEntropyLoss(), model, 20.0)
+    optimizer = torch.optim.Adam(model.parameters(), 0.03)
+    with pytest.warns(UserWarning, match="collapsed"):
+        for x in torch.randn(300, 4, 1, 3, 3):
+            y, logits = x.expand(-1, 2, -1, -1) if task == "regression" else (x[:, 0] > 0).long(), model(x)
+            loss = (
+                F.cross_entropy(logits, y) + criterion.penalty(logits) if task == "own loss" else criterion(logits, y)
+            )
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+
+def test_attributes_pass_through_to_the_wrapped_loss(case):
+    model, logits, y, _ = case
+    criterion = penalty(model)
+    assert criterion.ignore_index == -100 and not hasattr(criterion, "activation")
+    criterion.reduction = "none"
+    assert criterion.criterion.reduction == "none" and criterion(logits, y).shape == (6,)

@@ -58,7 +58,7 @@ def test_inductor_agrees_with_eager(whole_step):
     assert_close(gradients(model), gradients(eager))
 
 
-@pytest.mark.parametrize("beta", [1e-3, mireg.Warmup(0.1, 4), mireg.TargetRate(1.0), mireg.AutoBeta(max_beta=9)])
+@pytest.mark.parametrize("beta", [1e-3, None, mireg.Warmup(0.1, 4), mireg.TargetRate(1.0), mireg.AutoBeta(max_beta=9)])
 def test_no_recompilation_as_beta_and_the_step_change(beta):
     model, (x, y), counter = mireg.attach(Net()), batch(), CompileCounter()
     criterion, betas = penalty(model, beta), set()
@@ -70,6 +70,16 @@ def test_no_recompilation_as_beta_and_the_step_change(beta):
             criterion.beta = 0.1 * at
         betas.add(criterion.beta)
     assert counter.frame_count == 1 and len(betas) == 4
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_output_that_was_changed_in_place_is_refused(backend):
+    model, (x, y) = attached(), batch()
+    compiled = torch.compile(model, backend=backend)
+    logits = compiled(x)
+    logits += compiled(-x)
+    with pytest.raises(RuntimeError, match=r"criterion\.penalty"):
+        penalty(model)(logits, y)
 
 
 def test_compiled_forwards_do_not_pile_up():

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from copy import deepcopy
 from datetime import timedelta
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -82,7 +83,7 @@ def fsdp(rank):
 def noise_and_beta(rank):
     for kind in "gaussian", "lognormal", "rbm":
         assert not torch.equal(*gather(mireg.attach(Net(), kind)(batch(16)[0]).detach()))
-    for schedule in mireg.Warmup(0.1, 5), mireg.TargetRate(1.0), mireg.AutoBeta(beta=9, max_beta=9):
+    for schedule in None, mireg.Warmup(0.1, 5), mireg.TargetRate(1.0), mireg.AutoBeta(beta=9, max_beta=9):
         model = mireg.attach(Net())
         criterion = penalty(model, schedule)
         start = criterion.beta
@@ -103,7 +104,7 @@ def metrics(rank):
             alone.update(feed(slice(None)))
             if rows is not None:
                 ours.update(feed(rows))
-            exact = estimator in ESTIMATORS[:3]
+            exact = estimator in ("kl", "covariance")
             assert_close(ours.compute(), alone.compute(), rtol=1e-5 if exact else 0.25, atol=0)
             assert_close(*gather(ours.compute()))
         labels, twin = mireg.LabelInformation(3), deepcopy(model).train()
@@ -111,6 +112,39 @@ def metrics(rank):
         labels.update(logits, y[rows or slice(0)])
         loss = F.cross_entropy(torch.cat(gather(logits.detach())), y)
         assert_close(labels.compute(), torch.distributions.Categorical(y.bincount()).entropy() - loss)
+
+
+class Step(torch.nn.Module):
+    """A model and its criterion in one module, as Lightning wraps them."""
+
+    def __init__(self, beta):
+        super().__init__()
+        self.model = attached()
+        self.criterion = penalty(self.model, beta)
+
+    def forward(self, x, y):
+        return self.criterion(self.model(x), y)
+
+
+def ddp_around_the_criterion(rank):
+    module, losses = Step(mireg.AutoBeta()), []
+    wrapped = DistributedDataParallel(module)
+    for _ in range(4):
+        x, y = [batch(), batch()][rank]
+        wrapped(x * (1 + 9 * rank), y).backward()
+        losses += gather(module.criterion.task_loss)
+    assert_close(module.criterion.schedules[0].training_loss, torch.stack(losses).mean())
+
+
+def accelerates_fsdp_loader(rank):
+    from accelerate.utils.fsdp_utils import fsdp2_load_full_state_dict
+
+    source = attached()
+    model = fully_shard(mireg.attach(Net()))
+    accelerator = SimpleNamespace(is_main_process=rank == 0, device=torch.device("cpu"))
+    fsdp2_load_full_state_dict(accelerator, model, source.state_dict() if rank == 0 else {})
+    x = batch()[0]
+    assert_close(mireg.rate(model.eval()(x)), mireg.rate(source.eval()(x)))
 
 
 def worker(rank, file, checks):
@@ -124,6 +158,10 @@ def worker(rank, file, checks):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("checks", [(ddp,), (fsdp,), (noise_and_beta, metrics)], ids=["ddp", "fsdp2", "state"])
+@pytest.mark.parametrize(
+    "checks",
+    [(ddp, ddp_around_the_criterion), (fsdp, accelerates_fsdp_loader), (noise_and_beta, metrics)],
+    ids=["ddp", "fsdp2", "state"],
+)
 def test_two_ranks(checks, tmp_path):
     torch.multiprocessing.spawn(worker, (tmp_path / "rendezvous", checks), nprocs=2)

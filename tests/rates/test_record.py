@@ -222,25 +222,6 @@ def test_reentrant_checkpointing_around_the_layer_raises(kind):
         penalty(model)(model(x), y)
 
 
-@pytest.mark.parametrize(
-    ("derive", "cause"),
-    [
-        (lambda a, b: a[:2], "must not be sliced"),
-        (lambda a, b: a[torch.tensor([1, 0, 3, 2])], "reordered"),
-        (lambda a, b: a.flip(0), "reordered"),
-        (lambda a, b: (a + b) / 2, "mixes"),
-        (lambda a, b: torch.stack([a, b]).mean(0), "mixes"),
-        (lambda a, b: torch.cat([a, b.detach()]), "Part of"),
-        (lambda a, b: torch.cat([a[2:], a[:2]]), "must not be sliced"),
-        (lambda a, b: a.detach(), "detached"),
-    ],
-)
-def test_ambiguous_outputs_raise_with_a_remedy(model, derive, cause):
-    logits = derive(model(batch()[0]), model(batch()[0]))
-    with pytest.raises(RuntimeError, match=f"{cause}.*criterion.penalty"):
-        penalty(model)(logits, torch.zeros(len(logits), dtype=torch.long))
-
-
 def test_another_models_output_raises(model):
     x, y = batch()
     with pytest.raises(RuntimeError, match="another model"):
@@ -255,10 +236,25 @@ def test_a_bottleneck_that_never_ran_raises(model):
         criterion(model(x), y)
 
 
-def test_data_parallel_on_one_device_is_right(model):
+def replicate(module):
+    """What nn.DataParallel does to a module for each of several devices."""
+    replica = module._replicate_for_data_parallel()
+    replica._modules = {name: replicate(child) for name, child in module._modules.items()}
+    for name, weight in module._parameters.items():
+        setattr(replica, name, None if weight is None else weight.clone())
+    return replica
+
+
+def test_data_parallel_replicas_predict_and_are_refused_a_rate(model):
     x, y = batch()
-    parallel = nn.DataParallel(model, device_ids=[]) if not torch.cuda.is_available() else model
-    agree(model, lambda: penalty(parallel)(parallel(x), y), lambda oracle: oracle.loss(x, y))
+    logits = torch.cat([replicate(model.eval())(rows) for rows in x.split(2)])
+    assert_close(logits, model(x))
+    with pytest.raises(RuntimeError, match="DistributedDataParallel"):
+        penalty(model)(logits, y)
+    parallel = nn.DataParallel(model)
+    parallel.device_ids = [0, 1]
+    with pytest.raises(ValueError, match="DistributedDataParallel"):
+        penalty(parallel)
 
 
 @pytest.mark.parametrize("clone", [deepcopy, lambda pair: pickle.loads(pickle.dumps(pair))])
@@ -333,3 +329,75 @@ def test_a_layer_that_did_not_run_leaves_the_models_own_indexing_alone(kind):
         return criterion(model(x, lambda features, logits: logits[torch.arange(4)].clone()), y)
 
     agree(model, ours, lambda oracle: oracle.loss(x, y))
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_kept_logits_hold_a_bounded_memory(context):
+    model, x = mireg.attach(nn.Linear(512, 10)).eval(), torch.randn(256, 512)
+    with context():
+        kept = [model(x) for _ in range(200)]
+        calls = [call for logits in kept for call in logits._mireg_record.record.calls]
+        assert sum(call.distribution().loc.untyped_storage().nbytes() for call in calls) < 64e6
+        assert_close(mireg.rate(kept[-50]), mireg.rate(model(x)))
+        with pytest.raises(RuntimeError, match="before the next forward"):
+            mireg.rate(kept[0])
+
+
+def test_a_rate_in_eval_mode_is_that_of_the_weights_at_the_forward(model):
+    x = batch()[0]
+    with torch.no_grad():
+        expected, logits = Oracle(model)(x)[1], model.eval()(x)
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.add_(0.1)
+        assert_close(mireg.rate(logits), expected)
+
+
+def test_training_in_eval_mode_is_refused_and_gradients_of_the_input_are_not(model):
+    (x, y), criterion = batch(), penalty(model.eval())
+    assert torch.autograd.grad(criterion(model(x.requires_grad_()), y), x)[0].any()
+    with pytest.raises(RuntimeError, match=r"eval mode.*layer\.train\(\)"):
+        criterion(model(x), y).backward()
+    for layer in mireg.bottlenecks(model.zero_grad() or model).values():
+        layer.train()
+    agree(model, lambda: criterion(model(x), y), lambda oracle: oracle.loss(x, y))
+
+
+@pytest.mark.parametrize("beta", [BETA, {"fc": BETA}])
+def test_a_new_head_with_a_new_layer_is_charged(model, kind, beta):
+    criterion, (x, y) = penalty(model, beta), batch()
+    model.fc = nn.Linear(6, 3)
+    attached(kind, model)
+    agree(model, lambda: criterion(model(x), y), lambda oracle: oracle.loss(x, y))
+
+
+def test_per_example_gradients_for_many_steps_with_any_prior_and_beta(prior):
+    model, (x, y) = attached(prior=prior), batch(3)
+    criterion = mireg.InformationPenalty(nn.CrossEntropyLoss(), model, BETA if prior == "standard" else None)
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+
+    def loss(weights, x, y):
+        return criterion(torch.func.functional_call(model, weights, x[None]), y[None])
+
+    with mireg.sampling(model, False):
+        for _ in range(120 if prior == "standard" else 1):
+            rows = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))(weights, x, y)
+        assert_close(rows["fc.weight"][0], torch.func.grad(loss)(weights, x[0], y[0])["fc.weight"])
+    assert rows["fc.bottleneck.noise.bias"].all()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_dynamic_quantization_names_a_remedy_that_works():
+    model, x = attached().eval(), batch()[0]
+    with pytest.raises(RuntimeError, match=r"mireg\.detach"):
+        torch.ao.quantization.quantize_dynamic(model)(x)
+    assert_close(torch.ao.quantization.quantize_dynamic(mireg.detach(model))(x), model(x), atol=0.05, rtol=0)
+
+
+def test_an_interrupted_model_does_not_collect_another_models_calls(model):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with model.fc.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(batch()[0])
+    call = weakref.ref(attached()(batch()[0])._mireg_record.record.calls[0])
+    assert call() is None

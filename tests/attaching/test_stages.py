@@ -1,0 +1,60 @@
+from copy import deepcopy
+
+import pytest
+import timm
+import torch
+import torchvision
+import transformers as hf
+from torch import nn
+
+import mireg
+from mireg._utils.nested import logits_of
+
+SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24, "vocab_size": 9}
+IDS = torch.ones(2, 5, dtype=torch.long)
+
+
+def images(size):
+    return torch.randn(2, 3, size, size)
+
+
+def plain_cnn():
+    layers = nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 6, 3), nn.Flatten(), nn.Linear(96, 7), nn.ReLU()
+    return nn.Sequential(*layers, nn.Linear(7, 3))
+
+
+def encoder():
+    blocks = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 12, batch_first=True), 2)
+    return nn.Sequential(nn.Embedding(9, 8), blocks, nn.Linear(8, 3))
+
+
+@pytest.mark.parametrize(
+    ("build", "x", "widths"),
+    [
+        (lambda: nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3)), torch.randn(2, 4), [4, 8]),
+        (plain_cnn, images(8), [4, 96, 7]),
+        (encoder, IDS, [8, 8, 8]),
+        (lambda: timm.create_model("test_resnet"), images(32), [32, 32, 48, 192, 96, 96]),
+        (lambda: timm.create_model("test_convnext"), images(32), [24, 32, 48, 64, 64]),
+        (lambda: timm.create_model("test_vit", img_size=32), images(32), [64] * 7),
+        (lambda: timm.create_model("test_efficientnet", in_chans=1), images(32)[:, :1], [16, 24, 32, 48, 64, 256]),
+        (
+            lambda: timm.create_model("swin_tiny_patch4_window7_224", embed_dim=24, depths=(1, 1), num_heads=(1, 1)),
+            images(224),
+            [24, 48, 48],
+        ),
+        (torchvision.models.resnet18, images(32), [64, 128, 256, 512, 512]),
+        (lambda: hf.BertForSequenceClassification(hf.BertConfig(**SMALL)), IDS, [16] * 3),
+        (lambda: hf.LlamaForSequenceClassification(hf.LlamaConfig(**SMALL, pad_token_id=0)), IDS, [16] * 3),
+        (lambda: hf.GPT2ForSequenceClassification(hf.GPT2Config(**SMALL, pad_token_id=0)), IDS, [16] * 3),
+    ],
+)
+def test_deep_finds_the_stages_and_keeps_the_function(build, x, widths):
+    stock = build().eval()
+    model = mireg.attach(deepcopy(stock), deep=True)
+    layers = mireg.bottlenecks(model).values()
+    assert [layer.in_features for layer in layers] == widths
+    torch.testing.assert_close(logits_of(model(x)), logits_of(stock(x)))
+    mireg.rate(model.train()(x)).sum().backward()
+    assert all(layer.noise.bias.grad.any() for layer in layers)
+    assert list(mireg.bottlenecks(mireg.load(stock, model.state_dict()))) == list(mireg.bottlenecks(model))
