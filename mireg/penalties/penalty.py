@@ -29,6 +29,7 @@ Count = Tensor | int
 
 _REDUCTIONS = "mean", "batchmean", "sum", "none"
 _LEAST_RATE = 1e-12
+_OWN_ATTRIBUTES = "criterion", "schedules", "model", "training", "free_nats", "task_loss", "rate", "counts"
 
 
 class _Site(NamedTuple):
@@ -295,13 +296,13 @@ class InformationPenalty(nn.Module):
         # Not a property setter: nn.Module would go around one, and quietly keep a schedule as an unused child.
         if name == "beta":
             self._fix_beta(value)
-        elif name not in vars(self) and self._passes_through(name):
+        elif self._passes_through(name):
             setattr(self.criterion, name, value)
         else:
             super().__setattr__(name, value)
 
     def _passes_through(self, name: str) -> bool:
-        if name.startswith("_") or name in ("criterion", "schedules"):
+        if name.startswith("_") or name in _OWN_ATTRIBUTES:
             return False
         return hasattr(getattr(self, "criterion", None), name)
 

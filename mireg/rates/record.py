@@ -67,8 +67,8 @@ class Call(ABC):
 class Record:
     """The calls of one forward."""
 
-    def __init__(self, calls: list[Call], maker: object = None) -> None:
-        self.calls = calls
+    def __init__(self, maker: object = None) -> None:
+        self.calls: list[Call] = []
         #: Tells which tracked module ran. None for a layer that ran by itself.
         self.maker = maker
         #: Why the calls are gone, if they are.

@@ -32,7 +32,7 @@ class _Forward:
         self.tracker = tracker
         # Weak, because an interrupted forward is never closed. The compiler cannot trace that, and needs none.
         self.module = (lambda: module) if torch.compiler.is_compiling() else weakref.ref(module)
-        self.record = Record([], tracker.token)
+        self.record = Record(tracker.token)
         self.inner_records: list[Record] = []
         self.attention_masks: list[Tensor] = []  # Those that were given to transformers models inside.
 
@@ -176,7 +176,8 @@ def note(call: Call, code: Tensor) -> bool:
 
 def tag_lone_call(call: Call, code: Tensor) -> Tensor:
     """Treat a layer that ran outside any tracked forward as a model of its own."""
-    record = Record([call])
+    record = Record()
+    record.calls.append(call)
     if not code.requires_grad:
         _retain(_lone_calls, record)
     return tag(code, record)

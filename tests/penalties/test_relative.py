@@ -63,8 +63,8 @@ def test_auto_beta_stays_low_when_there_is_no_gap(steered):
 
 
 @pytest.mark.parametrize("every", [4, 80])
-def test_auto_beta_works_however_often_it_is_stepped(steered, every):
-    assert run(every=every, steps=560)[1] < 1.25 * steered[1]
+def test_auto_beta_works_however_often_it_is_stepped(every):
+    assert run(every=every, steps=560)[1] < 0.95 * run(steps=560, beta=None)[1]
 
 
 def test_a_rise_that_went_too_far_is_taken_back_between_validations():
@@ -108,7 +108,8 @@ def mixup_as_two_losses(criterion, model, x, y):
 )
 def test_auto_beta_sees_through_smoothing_weights_and_mixup(steered, loss, step_loss):
     criterion, held_out = run(loss, step_loss=step_loss)
-    assert criterion.beta > steered[0].beta / 10 and held_out < 1.25 * steered[1]
+    assert criterion.beta > steered[0].beta / 10
+    assert held_out < run(loss, step_loss=step_loss, beta=None)[1]
 
 
 def test_a_validation_loss_from_the_criterion_itself_means_the_same():
