@@ -10,7 +10,7 @@ import mireg
 
 
 def correlated(units, nats, size):
-    """The posteriors of normal inputs with a decaying spectrum in a random basis, under the noise that passes `nats`."""
+    """Posteriors of normal inputs with a decaying spectrum in a random basis, under the noise that passes `nats`."""
     variances = 1 / torch.arange(1, units + 1, dtype=torch.float64) ** 2
     std = math.exp(optimize.brentq(lambda s: (variances * math.exp(-2 * s)).log1p().sum() / 2 - nats, -40, 20))
     basis = torch.linalg.qr(torch.randn(units, units, dtype=torch.float64)).Q

@@ -1,10 +1,7 @@
-import os
-
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-os.environ["MPLBACKEND"] = "Agg"
 torch.set_num_threads(1)
 settings.register_profile(
     "quick", max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -12,9 +9,8 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
+def pytest_addoption(parser):
+    parser.addoption("--device", help="run tests/devices on this one, such as cuda or mps")
 
 
 @pytest.fixture(params=["gaussian", "lognormal", "rbm"])

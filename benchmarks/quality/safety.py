@@ -1,4 +1,4 @@
-"""Do the defaults hold up under other losses, other families and other habits? Each case is paired with plain training."""
+"""Do the defaults hold up under other losses, other families and other habits? Each is paired with plain training."""
 
 import argparse
 import math

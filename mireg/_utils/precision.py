@@ -32,6 +32,12 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float64
 
 
+def in_widest_float(x: Tensor, device: torch.device) -> Tensor:
+    """Move `x` to a device, without holding it in float64 on one that has none."""
+    dtype = widest_float(device)
+    return x.to(dtype).to(device) if dtype == torch.float32 else x.to(device).to(dtype)
+
+
 def in_float64(x: Tensor) -> Tensor:
     """Return `x` in float64, on the CPU if its own device has none."""
     return x.double() if widest_float(x.device) == torch.float64 else x.cpu().double()
@@ -43,7 +49,7 @@ def without_narrowing(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor],
     def move(x: Tensor) -> Tensor:
         if x.dtype == torch.float64:
             device = convert(x.new_zeros(0, dtype=torch.float32)).device
-            return x.to(widest_float(device)).to(device)
+            return in_widest_float(x, device)
         converted = convert(x)
         return converted if converted.itemsize >= x.itemsize else x.to(converted.device)
 

@@ -15,6 +15,9 @@ from .sites import Names, Site, find_sites, geometry, tensors_at
 from .stages import find_stages, timm_example
 from .tracking import Model, track
 
+# Noise leaves a layer slowly, and inside a pretrained backbone the head's level costs accuracy in a short run.
+_INNER_NOISE = 0.1
+
 
 def attach(
     model: Model,
@@ -43,7 +46,8 @@ def attach(
             This changes the model's function, and so does "rbm".
         example_input: A tensor, a tuple of arguments or a dict of keywords. It settles each width and axis,
             and proves that each layer runs.
-        **layer_options: Keywords for the layer, such as `prior`, `dim` or `in_features`.
+        **layer_options: Keywords for the layer, such as `prior`, `dim` or `in_features`. Away from the heads,
+            `initial_noise` defaults to 0.1.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
@@ -68,6 +72,8 @@ def attach(
             options = {**layer_options, "in_features": width, "dim": dim}
             if kind == "gaussian" and latent_features and getattr(model.get_submodule(site.name), "bias", True) is None:
                 options.setdefault("bias", False)  # So that `detach` can fold it into a layer without one.
+            if kind in ("gaussian", "lognormal") and not site.head:
+                options.setdefault("initial_noise", _INNER_NOISE)
             added += place(site, kind, options)
         if example_input is not None:
             dry_run(model, example_input)

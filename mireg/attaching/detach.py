@@ -43,7 +43,7 @@ def detach(model: Model) -> Model:
         for (module, side, _), weights in zip(sites, folds, strict=True):
             remove(module, side)
             for name, value in weights.items():
-                getattr(module, name).copy_(value.to(module.weight.dtype))
+                getattr(module, name).copy_(value)
     untrack(model)
     return model
 
@@ -90,8 +90,13 @@ def _obstacle_to_folding(model: nn.Module, module: Any, side: str, hook: Hook) -
 
 def _is_unmodified(module: nn.Module) -> bool:
     own_hooks = all(isinstance(getattr(hook, "__self__", None), (Hook, Tracker)) for hook in hooks_of(module))
-    plain_weights = all(type(getattr(module, name, None)) in (nn.Parameter, type(None)) for name in ("weight", "bias"))
+    plain_weights = all(_is_plain(getattr(module, name, None)) for name in ("weight", "bias"))
     return own_hooks and plain_weights and "forward" not in vars(module)
+
+
+def _is_plain(weight: Tensor | None) -> bool:
+    """Quantized and sharded weights are made of other tensors, and could not take the folded values as they are."""
+    return weight is None or (isinstance(weight, nn.Parameter) and not hasattr(weight, "__tensor_flatten__"))
 
 
 def _is_shared(model: nn.Module, module: nn.Module) -> bool:

@@ -116,7 +116,7 @@ def _declared(module: nn.Module, side: str) -> list[tuple[int, int]]:
             found.append((each.in_features if side == "before" else each.out_features, -1))
         elif isinstance(each, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)):
             found.append((each.num_features, 1))
-        elif type(each) in (nn.LayerNorm, nn.RMSNorm):
+        elif type(each) is nn.LayerNorm or type(each) is nn.RMSNorm:
             found.append((each.normalized_shape[-1], -1))
         elif isinstance(each, nn.Embedding) and side == "after":
             found.append((each.embedding_dim, -1))

@@ -11,6 +11,8 @@ from .sites import Site, site_at
 
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
 _LISTS = nn.Sequential, nn.ModuleList
+# The maps before this stride are the largest, and noise on a pretrained stem does lasting damage.
+_LEAST_STRIDE = 4
 
 
 def find_stages(model: nn.Module) -> list[Site]:
@@ -43,7 +45,8 @@ def _timm_stages(modules: dict[str, nn.Module]) -> dict[str, int | None]:
     stages: dict[str, int | None] = {}
     for owner, module in modules.items():
         if isinstance(features := vars(module).get("feature_info"), list):
-            names = {".".join(filter(None, [owner, each["module"]])): each["num_chs"] for each in features}
+            later = [each for each in features if each["reduction"] >= _LEAST_STRIDE] or features
+            names = {".".join(filter(None, [owner, each["module"]])): each["num_chs"] for each in later}
             stages.update({name: width for name, width in names.items() if name in modules and name != owner})
     return stages
 

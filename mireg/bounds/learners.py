@@ -166,7 +166,8 @@ def pinsker_bound(information: float) -> float:
 def jensen_shannon_limit(*, information: float | None = None, variation: float | None = None) -> float:
     """The most that the Jensen-Shannon information can be, from the mutual information or the total variation.
 
-    These are eqs. 28 and 30 of [Aminian et al. (2020)](https://arxiv.org/abs/2010.12664). Given both, it is the lower of the two.
+    These are eqs. 28 and 30 of [Aminian et al. (2020)](https://arxiv.org/abs/2010.12664).
+    Given both, it is the lower of the two.
 
     Examples:
         >>> round(bounds.jensen_shannon_limit(information=0.5), 3)
@@ -184,7 +185,8 @@ def jensen_shannon_limit(*, information: float | None = None, variation: float |
 def jensen_shannon_is_tighter(information: Any) -> bool:
     """Whether every I(W;Zᵢ) is at least 8 log² 2 nats, which makes the Jensen-Shannon bound the lower of the two.
 
-    This is Proposition 2 of [Aminian et al. (2020)](https://arxiv.org/abs/2010.12664). Below that, either bound may be the lower.
+    This is Proposition 2 of [Aminian et al. (2020)](https://arxiv.org/abs/2010.12664).
+    Below that, either bound may be the lower.
 
     Examples:
         >>> bounds.jensen_shannon_is_tighter([4.0, 5.0]), bounds.jensen_shannon_is_tighter([1.0, 5.0])

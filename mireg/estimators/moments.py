@@ -182,7 +182,7 @@ class Moments(NamedTuple):
             return covariance.new_full((), math.inf)
         precision = torch.cholesky_inverse(root)
         shift = self.means[0, 0] - fitted.means[0, 0]
-        spread = shift @ precision @ shift + precision.diagonal() @ self.means[0, 1]
+        spread = (shift * (precision * shift).sum(1) + precision.diagonal() * self.means[0, 1]).sum()
         signs = -torch.xlogy(self.outcomes(), fitted.factorized_prior(smoothed=True).outcomes).sum()
         each_position = (spread - len(shift)) / 2 + root.diagonal().log().sum() - self.means[0, 2].sum() + signs
         return (precision * self.scatter[0]).sum() / 2 + each_position * self.positions[0]

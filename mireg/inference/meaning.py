@@ -130,7 +130,7 @@ def meaning_of(
         return Meaning("regression", None, None)
     if activation == "other":
         raise ValueError(
-            "The model computes its output from a softmax or a sigmoid in a way that cannot be undone. Return the logits "
+            "The model computes its output from a softmax or a sigmoid in a way that has no inverse. Return the logits "
             'or the probabilities, or pass `task="regression"` for the mean and the spread of the output as it is.'
         )
     axis = _class_axis(output, scores, declared) if class_dim is None else class_dim % output.ndim

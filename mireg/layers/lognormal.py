@@ -152,7 +152,7 @@ class SignedLogNormal(Distribution):
         sign_probs: The probabilities of −1, 0 and 1, on a last axis of size 3.
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.real
 
     def __init__(self, loc: Tensor, scale: Tensor, sign_probs: Tensor) -> None:

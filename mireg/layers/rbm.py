@@ -224,7 +224,7 @@ class BernoulliPosterior(Bernoulli, Posterior):
         self._probs: Tensor | None = None
 
     @property
-    def probs(self) -> Tensor:  # type: ignore[override]
+    def probs(self) -> Tensor:
         if self._probs is None:
             self._probs = self.logits.sigmoid()
         return self._probs

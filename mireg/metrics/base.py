@@ -15,7 +15,7 @@ from ..rates.reading import Reading
 
 
 class InformationMetric(Metric):
-    """A metric in nats or bits, whose state follows its input's device, in the widest float there, and ignores casts."""
+    """A metric in nats or bits. Its state follows its input's device, in the widest float there, and ignores casts."""
 
     is_differentiable = False
     full_state_update = False

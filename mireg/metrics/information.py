@@ -12,7 +12,7 @@ from torch.distributions import Distribution
 from .._utils import checks
 from .._utils.names import match_name
 from .._utils.nested import logits_of
-from .._utils.precision import widest_float
+from .._utils.precision import in_widest_float, widest_float
 from .._utils.ranks import process_rank
 from ..estimators import pairwise
 from ..estimators.accumulator import Accumulator, merge_by_layer
@@ -129,7 +129,7 @@ class _CodeMetric(InformationMetric):
         if not self._is_synced and kwargs.get("should_sync", True) and self.distributed_available_fn():
             # An idle rank must send the same dtype, and every rank a tensor on its device.
             nothing = torch.empty(0, dtype=widest_float(self.device), device=self.device)
-            self.parts = [part.to(self.device) for part in self.parts] or [nothing]
+            self.parts = [in_widest_float(part, self.device) for part in self.parts] or [nothing]
         super().sync(*args, **kwargs)
 
     def _copy_state_dict(self) -> dict[str, Any]:
@@ -147,9 +147,8 @@ class _CodeMetric(InformationMetric):
             if charge.call.prior_moves and charge.call.shape.numel():
                 moments = Moments.of(Codes.of(charge.call.distribution(), charge.mask), None, full=False)
                 layer = zlib.crc32(f"{charge.call.layer.name} {moments.means.shape}".encode()) % 2**24
-                self.parts.append(
-                    Accumulator(layer, moments.family, nats.to(moments.means.device), moments).pack().to(self.device)
-                )
+                part = Accumulator(layer, moments.family, nats.to(moments.means.device), moments).pack()
+                self.parts.append(in_widest_float(part, self.device))
         self._merge_parts()
 
     def _total_rate(self) -> Tensor:

@@ -101,7 +101,7 @@ class LabelInformation(InformationMetric):
             axes = [axis for axis in axes if axis == head.dim % output.ndim] if head.at_head else axes
         if len(axes) != 1:
             raise ValueError(
-                f"Expected {classes} logits for each class index, on one axis that can be told apart, got logits of shape "
-                f"{tuple(output.shape)} and targets of shape {tuple(target.shape)}. Flatten both to one row for each label."
+                f"Expected {classes} logits for each class index, on exactly one axis, got logits of shape "
+                f"{tuple(output.shape)} and targets of shape {tuple(target.shape)}. Use one row for each label."
             )
         return axes[0]

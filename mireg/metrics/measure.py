@@ -109,11 +109,16 @@ class _Measurement:
         prediction = self._prediction(code_upper if proved else Estimate(math.inf, 0.0), label, risk, repeats)
         code_lower = next(iter(layers.values())).lower if len(layers) == 1 else prediction.lower
         code = Bracket.between(code_lower if proved or len(layers) == 1 else Estimate(0.0, 0.0), code_upper)
+        charged = [layer.estimates["kl"] for layer in layers.values()]
+        about_label, label_entropy, accuracy = label or (None, None, None)
         return Report(
-            Estimate(*map(sum, zip(*(layer.estimates["kl"] for layer in layers.values()), strict=True))),
-            *code,
+            Estimate(*map(sum, zip(*charged, strict=True))),
+            code.lower,
+            code.upper,
             prediction,
-            *(label or (None, None, None)),
+            about_label,
+            label_entropy,
+            accuracy,
             layers=layers,
             examples=len(hashes),
             distinct=repeats.distinct,

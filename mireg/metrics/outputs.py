@@ -1,4 +1,4 @@
-"""What `measure` keeps of a model's outputs: how much reaches the prediction, and how much of that is about the label."""
+"""What `measure` keeps of a model's outputs: how much reaches the prediction, and how much is about the label."""
 
 import math
 from typing import Any
@@ -76,7 +76,7 @@ class LabelStream:
 
 
 class LinearReadout:
-    """Behind Gaussian noise and a linear head, the logits are Gaussian too, and have far fewer directions than the code.
+    """Behind Gaussian noise and a linear head, the logits are Gaussian too, and have fewer directions than the code.
 
     Whether the model's logits are that linear map of the sampled code is checked on every batch.
     """
@@ -152,11 +152,11 @@ class LinearReadout:
             return False
         expected = code @ self._weight.T
         residual = self._as_read(logits) - expected
-        if self._offset is None and len(residual):
+        if not len(residual):
+            return True
+        if self._offset is None:
             self._offset = residual[0]
-        return not len(residual) or bool(
-            (residual - self._offset).abs().max() <= tolerance * (1 + expected.abs().max())
-        )
+        return bool((residual - self._offset).abs().max() <= tolerance * (1 + expected.abs().max()))
 
 
 def _weight_behind(model: nn.Module, layer: StochasticBottleneck) -> Tensor | None:

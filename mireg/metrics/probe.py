@@ -231,7 +231,8 @@ class _Prober:
     def evaluate(self) -> tuple[float, float, Tensor]:
         stream = LayerStream(_PAIRWISE_EXAMPLES, self.seed)
         self.layer.sampling[thread()] = True
-        predictions, maps = [], []
+        predictions: list[Tensor] = []
+        maps: list[Tensor] = []
         for batch in self.batches:
             logits, charge = self._run(batch)
             stream.add(charge, identities_of(batch.hashes))

@@ -40,7 +40,8 @@ class _Site(NamedTuple):
     charges: list[Charge]
 
     def scalars(self) -> Count:
-        return _at_least_one(total(charge.positions() for charge in self.charges) * self.layer.out_features)
+        scalars = _at_least_one(total(charge.positions() for charge in self.charges) * self.layer.out_features)
+        return scalars.to(self.nats.device) if isinstance(scalars, Tensor) else scalars
 
 
 class InformationPenalty(nn.Module):

@@ -116,7 +116,8 @@ class AutoBeta(DefaultBeta):
         self._validation_batches: list[Tensor] = []
         self._reminder = StepReminder(
             self._PATIENCE,
-            "AutoBeta was never stepped, so nothing steered β. Call `criterion.step(validation_loss)` after each validation.",
+            "AutoBeta was never stepped, so nothing steered β. "
+            "Call `criterion.step(validation_loss)` after each validation.",
         )
 
     def _start_from(self, beta: float | Tensor) -> None:
@@ -217,7 +218,7 @@ class AutoBeta(DefaultBeta):
 
 
 def _add_to_mean(mean: Tensor, count: Tensor, value: Tensor, memory: int) -> None:
-    """A plain mean at first, and a running one over about `memory` values later. A value that is not finite is skipped."""
+    """A plain mean at first, and later a running one over about `memory` values. It skips what is not finite."""
     finite = value < math.inf
     count.add_(finite)
     mean.copy_(torch.where(finite, mean.lerp(value.to(mean.dtype), count.clamp_max(memory).reciprocal_()), mean))

@@ -1,7 +1,7 @@
 """Match the elements of a model's output with the examples and positions of its bottleneck calls.
 
 Behind the last bottleneck, the autograd graph is followed as far as its operations are known. Further in, and where
-there is no graph, a network is relied on to keep each example at its place on the batch axis, and the shapes must agree.
+there is no graph, a network is relied on to keep each example at its place on the batch axis. The shapes must agree.
 """
 
 import math
@@ -38,7 +38,7 @@ class Alignment:
 
     def by_position(self, call: Call, marks: Marks) -> Marks:
         """Take marks on the output to the positions of a call that `reads_positions`."""
-        if self._has_graph(call):
+        if call.edge is not None and self._has_graph(call):
             on_code = dict(self._follow(marks))[call.edge]
             return operations.collapse(on_code, [on_code.ndim - 1]).squeeze(-1)
         class_axis = self._class_axis(call)

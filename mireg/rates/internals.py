@@ -1,4 +1,4 @@
-"""Every private torch API that mireg relies on. A new release of torch can break this file, and should break no other."""
+"""Every private torch API that mireg relies on. A new release of torch should break no other file."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

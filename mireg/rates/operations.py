@@ -129,7 +129,7 @@ def through_view(marks: Marks, view: Tensor, base: Tensor) -> Marks:
 
 
 def numbered(size: int, axis: int, ndim: int) -> Marks:
-    """Integer marks that give each element its index along `axis`. They depend on shapes alone, so they stay on the CPU."""
+    """Integer marks that give each element its index along `axis`. They need no data, so they stay on the CPU."""
     return _positions(size).view([size if each == axis else 1 for each in range(ndim)])
 
 

@@ -118,12 +118,12 @@ def tag(output: Tensor, record: Record) -> Tensor:
     own = Tag(record, output)
     setattr(output, KEY, own)
     if output.grad_fn is not None:
-        output.grad_fn.metadata.setdefault(KEY, {})[output.output_nr] = own
+        Edge.of(output).node.metadata.setdefault(KEY, {})[output.output_nr] = own
     return output
 
 
 def _with_a_node_of_its_own(output: Tensor, record: Record) -> Tensor:
-    """A tag on a node that a call holds would keep the graph alive for good, and a view loses its node if it is changed."""
+    """A tag on a node that a call holds would keep the graph alive for good. A view loses its node when changed."""
     newest = next((call.edge for call in reversed(record.calls) if call.edge is not None), None)
     if newest is None:
         return output

@@ -34,10 +34,10 @@ def encoder():
         (lambda: nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3)), torch.randn(2, 4), [4, 8]),
         (plain_cnn, images(8), [4, 96, 7]),
         (encoder, IDS, [8, 8, 8]),
-        (lambda: timm.create_model("test_resnet"), images(32), [32, 32, 48, 192, 96, 96]),
+        (lambda: timm.create_model("test_resnet"), images(32), [32, 48, 192, 96, 96]),
         (lambda: timm.create_model("test_convnext"), images(32), [24, 32, 48, 64, 64]),
         (lambda: timm.create_model("test_vit", img_size=32), images(32), [64] * 7),
-        (lambda: timm.create_model("test_efficientnet", in_chans=1), images(32)[:, :1], [16, 24, 32, 48, 64, 256]),
+        (lambda: timm.create_model("test_efficientnet", in_chans=1), images(32)[:, :1], [24, 32, 48, 64, 256]),
         (
             lambda: timm.create_model("swin_tiny_patch4_window7_224", embed_dim=24, depths=(1, 1), num_heads=(1, 1)),
             images(224),
@@ -58,3 +58,11 @@ def test_deep_finds_the_stages_and_keeps_the_function(build, x, widths):
     mireg.rate(model.train()(x)).sum().backward()
     assert all(layer.noise.bias.grad.any() for layer in layers)
     assert list(mireg.bottlenecks(mireg.load(stock, model.state_dict()))) == list(mireg.bottlenecks(model))
+
+
+def test_a_pretrained_stem_is_left_alone_and_inner_sites_start_quietly():
+    model = mireg.attach(timm.create_model("test_resnet"), deep=True)
+    layers = mireg.bottlenecks(model)
+    assert [name.split(".")[0] for name in layers] == ["layer1", "layer2", "layer3", "layer4", "fc"]
+    *inner, head = (layer.noise.bias.exp().mean() for layer in layers.values())
+    assert max(inner) < head / 2
