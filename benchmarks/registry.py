@@ -13,12 +13,12 @@ import timm
 import torch
 import torchvision
 import transformers
-from mireg.record import tensors
 from torch import Tensor, nn
 from tqdm import tqdm
 from transformers.models.auto import modeling_auto
 
 import mireg
+from mireg._utils.nested import tensors
 
 from . import common
 
@@ -138,4 +138,6 @@ if __name__ == "__main__":
                 else ", ".join(name for name in names if outcomes[name] == outcome)
             )
             rows.append([label, outcome, count, listed])
-    common.publish(arguments, "registry", common.table(["library", "outcome", "models", "names"], rows))
+    common.publish(
+        arguments, "registry", common.table(["library", "outcome", "models", "names"], rows), results.select()
+    )

@@ -94,4 +94,5 @@ if __name__ == "__main__":
     names = OURS if arguments.no_rivals else OURS + RIVALS
     for seed, channel, name in tqdm(list(product(range(arguments.seeds), CHANNELS, names))):
         saved.get(run, channel=channel, estimator=name, seed=seed)
-    common.publish(arguments, "estimators", report(saved))
+    whole = all(saved.select(estimator=name) for name in RIVALS)
+    common.publish(arguments, "estimators", report(saved), saved.select(), whole=whole)

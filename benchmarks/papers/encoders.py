@@ -104,7 +104,8 @@ class _Coins(nn.Module):
 
 def outcome(model: nn.Module, best: Row, data: Split, test: Split) -> Row:
     """Test accuracy (eq. 4) at the chosen epoch. Risks and training-set information at the last, as in the paper."""
-    probs = torch.cat([mireg.predict(best["model"], x, samples=16).probs for x, _ in test.batches()])
+    device = next(model.parameters()).device
+    probs = torch.cat([mireg.predict(best["model"], x.to(device), samples=16).probs.cpu() for x, _ in test.batches()])
     (layer,) = mireg.measure(model, data[:10000].batches(), examples=4096).layers.values()
     rbm = isinstance(model[0], mireg.BernoulliRBMBottleneck)
     return {
@@ -114,6 +115,7 @@ def outcome(model: nn.Module, best: Row, data: Split, test: Split) -> Row:
         "train_risk": mireg.bounds.risk(model, data[:20000].batches(), samples=4),
         "test_risk": mireg.bounds.risk(model, test.batches(), samples=4),
         "paper_kl": layer.estimates["marginal" if rbm else "kl"].value,
-        "upper": layer.upper.value,
-        "lower": layer.lower.value,
+        "upper": min(each.value for name, each in layer.estimates.items() if name != "contrastive"),
+        "lower": layer.estimates["contrastive"].value,
+        "interval": [layer.lower.value, layer.upper.value],
     }

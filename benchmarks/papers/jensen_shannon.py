@@ -15,6 +15,8 @@ from mireg import bounds
 from .. import common
 from ..common.data import Split
 
+BOUNDS = "mutual-information bound", "Jensen-Shannon bound"
+
 
 def gaussian_mean(t: float, variance: float) -> dict[str, float]:
     """Section V: W = t Z₁ + (1 − t) Z₂ estimates a normal mean, under a squared loss clipped at c = σ / 4."""
@@ -32,8 +34,8 @@ def gaussian_mean(t: float, variance: float) -> dict[str, float]:
     }
 
 
-def learner(examples: int, seed: int) -> common.Row:
-    """The loss on each example of one run on the digits: one less the probability of the true class."""
+def losses_of_a_run(examples: int, seed: int) -> list[torch.Tensor]:
+    """On the training and the held-out digits: one less the probability of the true class."""
     torch.manual_seed(seed)
     x, y = map(torch.tensor, load_digits(return_X_y=True))
     members, held_out = Split(x.float() / 16, y).draw(seed, examples, 300)
@@ -41,9 +43,17 @@ def learner(examples: int, seed: int) -> common.Row:
     criterion = mireg.InformationPenalty(nn.CrossEntropyLoss(), model)
     list(common.train(model, criterion, torch.optim.Adam(model.parameters(), 1e-2), members, 50, 50))
     losses = (1 - mireg.predict(model, s.x).probs.gather(1, s.y[:, None]).squeeze(1) for s in (members, held_out))
-    return dict(
-        zip(("members", "held_out"), (each.clamp(0, 1).round(decimals=3).tolist() for each in losses), strict=True)
-    )
+    return [each.clamp(0, 1) for each in losses]
+
+
+def learner(examples: int) -> common.Row:
+    members, held_out = zip(*(losses_of_a_run(examples, seed) for seed in range(5)), strict=True)
+    result = bounds.estimate_bounds(torch.stack(members), torch.stack(held_out))
+    return {
+        "measured gap": result.gap,
+        "mutual-information bound": result.mutual_information_bound,
+        "Jensen-Shannon bound": result.jensen_shannon_bound,
+    }
 
 
 if __name__ == "__main__":
@@ -53,16 +63,12 @@ if __name__ == "__main__":
     curves = common.Results(arguments.results, "jensen_shannon")
     for ax, variance in zip(axes, (1, 10), strict=True):
         rows = [curves.get(gaussian_mean, t=round(t, 2), variance=variance) for t in tqdm(weights)]
-        lines = {name: [row[name] for row in rows] for name in list(rows[0])[2:]}
+        lines = {name: [row[name] for row in rows] for name in ("true gap", *BOUNDS)}
         mireg.plot.sweep(weights, lines, xlabel="t", ylabel="generalization error", log=False, ax=ax)
         ax.set_title(f"σ² = {variance}")
     figure.savefig(arguments.figures / "jensen_shannon.png", dpi=80)
-    losses, table = common.Results(arguments.results, "learner"), []
-    for size in tqdm([50, 200, 800]):
-        runs = [losses.get(learner, examples=size, seed=seed) for seed in range(5)]
-        result = bounds.estimate_bounds([run["members"] for run in runs], [run["held_out"] for run in runs])
-        table.append(
-            [size, *(f"{v:.3f}" for v in (result.gap, result.mutual_information_bound, result.jensen_shannon_bound))]
-        )
-    header = ["training examples", "measured gap", "mutual-information bound", "Jensen-Shannon bound"]
-    common.publish(arguments, "learner", common.table(header, table))
+    results = common.Results(arguments.results, "learner")
+    runs = [results.get(learner, examples=size) for size in tqdm([50, 200, 800])]
+    columns = ["measured gap", *BOUNDS]
+    table = [[run["examples"], *(f"{run[name]:.3f}" for name in columns)] for run in runs]
+    common.publish(arguments, "learner", common.table(["training examples", *columns], table), runs)

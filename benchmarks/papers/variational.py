@@ -17,11 +17,12 @@ from ..common import Results, Row, data
 from .encoders import Recipe, dense, fit, outcome, prepare
 
 DATASETS, ENCODERS = ("mnist", "cifar10"), ("normal", "lognormal", "rbm")
+SEEDS = 0, 1, 2
 PAPER = dict(zip(product(DATASETS, ENCODERS), (0.951, 0.933, 0.936, 0.429, 0.446, 0.398), strict=True))
-# The paper gives no grid. For the RBM, λ is the weight decay.
+# The paper gives no grid. For the RBM, β is the weight decay.
 BETAS = {"normal": (1e-4, 1e-3, 1e-2, 0.1, 0.3, 1.0), "rbm": (1e-5, 1e-4, 1e-3, 1e-2, 0.03, 0.1)}
 BETAS["lognormal"] = BETAS["normal"]
-# Departures from the paper's recipe, where that falls short: the settings, and the values of λ tried.
+# Departures from the paper's recipe, where that falls short: the settings, and the values of β tried.
 CHANGES: dict[tuple[str, str], dict[str, tuple[Row, tuple[float, ...]]]] = {
     ("mnist", "rbm"): {"CD-5, 100 epochs": ({"steps": 5, "epochs": 100}, (1e-4,))},
     ("cifar10", "normal"): {"mirrored copies, 20 epochs": ({"mirror": True, "epochs": 20}, (1e-3,))},
@@ -46,7 +47,7 @@ def run_all(args: argparse.Namespace, results: Results) -> None:
         train, validation = pool.draw(seed, 5000, 2000)
         recipe = recipe_for(dataset, encoder, change)
         train, validation, test = prepare(recipe, train, validation, test)
-        model = dense(encoder, train.x.shape[1])
+        model = dense(encoder, train.x.shape[1]).to(args.device)
         return {
             "bf16": args.bf16,
             **outcome(model, fit(model, beta, train, validation, recipe, args.bf16), train, test),
@@ -75,10 +76,11 @@ def means(rows: list[Row]) -> dict[str, torch.Tensor]:
 
 def draw_sweep(rows: list[Row], title: str, gap_axes: pyplot.Axes, information_axes: pyplot.Axes) -> None:
     curves = means(rows)
-    mireg.plot.sweep(curves["beta"], {"gap": curves["gap"]}, xlabel="λ", ylabel="gap (nats)", ax=gap_axes)
+    gap_axes.set_prop_cycle(color=["0.2"])  # The colours are kept for the bounds.
+    mireg.plot.sweep(curves["beta"], {"gap": curves["gap"]}, xlabel="β", ylabel="gap (nats)", ax=gap_axes)
     names = {"the paper's KL": "paper_kl", "tightest upper bound": "upper", "lower bound": "lower"}
     roots = {name: curves[key].clamp_min(0).sqrt() for name, key in names.items()}
-    mireg.plot.sweep(curves["beta"], roots, xlabel="λ", ylabel="√I", ax=information_axes)
+    mireg.plot.sweep(curves["beta"], roots, xlabel="β", ylabel="√ of a bound on I(X;U)", ax=information_axes)
     gap_axes.set_title(title)
     if not information_axes.get_subplotspec().is_first_col():
         information_axes.get_legend().remove()
@@ -95,13 +97,30 @@ def accuracy_row(dataset: str, encoder: str, change: str, rows: list[Row]) -> li
     best = max(complete, key=lambda group: mean(row["validation"] for row in group))
     scores = [row["accuracy"] for row in best]
     ours = f"{mean(scores):.3f}" + (f" ± {stdev(scores):.3f}" if seeds > 1 else "")
-    verdict = "met" if round(mean(scores), 3) >= PAPER[dataset, encoder] else "missed"
-    epochs = ", ".join(str(row["epoch"]) for row in best)
-    return [dataset, encoder, change, f"{best[0]['beta']:g}", epochs, ours, str(PAPER[dataset, encoder]), verdict]
+    return [dataset, encoder, change, f"{best[0]['beta']:g}", ours, str(PAPER[dataset, encoder])]
+
+
+def bracket_table(runs: list[Row]) -> str:
+    rows = []
+    for run in sorted(runs, key=lambda run: run["beta"]):
+        estimates = f"{run['lower']:.2f} to {run['upper']:.2f}"
+        rows.append(
+            [f"{run['beta']:g}", f"{run['paper_kl']:.2f}", estimates, "{:.2f} to {:.2f}".format(*run["interval"])]
+        )
+    return common.table(["β", "the paper's KL", "estimated bounds", "95% interval"], rows)
+
+
+def is_whole(results: Results) -> bool:
+    """Whether every cell of the paper's recipe has all its values of β and all its seeds."""
+    return all(
+        results.select(dataset=dataset, encoder=encoder, change="none", beta=beta, seed=seed)
+        for dataset, encoder, seed in product(DATASETS, ENCODERS, SEEDS)
+        for beta in BETAS[encoder]
+    )
 
 
 def report(args: argparse.Namespace, results: Results) -> None:
-    accuracies, ranks, brackets = [], [], []
+    accuracies, ranks = [], []
     sweeps, grid = pyplot.subplots(4, 3, figsize=(12, 11), layout="constrained")
     fits, fit_axes = pyplot.subplots(1, 3, figsize=(12, 3.4), layout="constrained")
     for (row, dataset), (column, encoder) in product(enumerate(DATASETS), enumerate(ENCODERS)):
@@ -117,27 +136,25 @@ def report(args: argparse.Namespace, results: Results) -> None:
             a, b, _ = mireg.bounds.tightest_fit(curves["paper_kl"], curves["gap"])
             bound = curves["train_risk"] + a * curves["paper_kl"].sqrt() + b
             lines = {"test risk": curves["test_risk"], f"training risk + {a:.3f} √I {b:+.2f}": bound}
-            mireg.plot.sweep(curves["beta"], lines, xlabel="λ", ylabel="nats", ax=fit_axes[column]).set_title(encoder)
-        if (dataset, encoder) == ("mnist", "normal"):
-            for beta, kl, upper, lower in zip(
-                *(curves[k] for k in ("beta", "paper_kl", "upper", "lower")), strict=True
-            ):
-                brackets.append([f"{beta:g}", f"{kl:.2f}", f"{upper:.2f}", f"{lower:.2f}"])
-    sweeps.savefig(args.figures / "sweeps.png", dpi=80)
-    fits.savefig(args.figures / "fits.png", dpi=80)
-    header = ["data", "encoder", "change", "λ", "epoch by seed", "test accuracy", "paper", ""]
-    common.publish(args, "table3", common.table(header, accuracies))
+            mireg.plot.sweep(curves["beta"], lines, xlabel="β", ylabel="nats", ax=fit_axes[column]).set_title(encoder)
+    whole = is_whole(results)
+    if whole:
+        sweeps.savefig(args.figures / "sweeps.png", dpi=80)
+        fits.savefig(args.figures / "fits.png", dpi=80)
+    header = ["data", "encoder", "change", "β", "test accuracy", "paper"]
+    common.publish(args, "table3", common.table(header, accuracies), results.select(), whole=whole)
     header = ["data", "encoder", "the paper's KL", "tightest upper bound", "lower bound"]
-    common.publish(args, "correlations", common.table(header, ranks))
-    common.publish(args, "mnist_bracket", common.table(["λ", "KL", "tightest upper bound", "lower bound"], brackets))
+    common.publish(args, "correlations", common.table(header, ranks), results.select(change="none"), whole=whole)
+    first_seed = results.select(dataset="mnist", encoder="normal", change="none", seed=0)
+    common.publish(args, "mnist_bracket", bracket_table(first_seed), first_seed, whole=whole)
 
 
 if __name__ == "__main__":
     flags = common.parser(__doc__)
     flags.add_argument("--datasets", nargs="+", choices=DATASETS, default=DATASETS)
     flags.add_argument("--encoders", nargs="+", choices=ENCODERS, default=ENCODERS)
-    flags.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2], help="none only redraws the report")
-    flags.add_argument("--grid", nargs="*", type=int, default=range(6), help="which of the six values of λ, by index")
+    flags.add_argument("--seeds", nargs="*", type=int, default=SEEDS, help="none only redraws the report")
+    flags.add_argument("--grid", nargs="*", type=int, default=range(6), help="which of the six values of β, by index")
     arguments = common.parse(flags)
     run_all(arguments, Results(arguments.results, "variational"))
     report(arguments, Results(arguments.results, "variational"))
