@@ -2,6 +2,7 @@
 
 import lightning
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -32,6 +33,8 @@ def loaders() -> list[DataLoader]:
 
 
 if __name__ == "__main__":
-    trainer = lightning.Trainer(max_epochs=10, callbacks=[InformationCallback()], log_every_n_steps=10)
+    # The criterion's own value includes a penalty that moves, so the best epoch is chosen by the task loss.
+    callbacks = [InformationCallback(), ModelCheckpoint(monitor="val_task_loss")]
+    trainer = lightning.Trainer(max_epochs=10, callbacks=callbacks, log_every_n_steps=10)
     trainer.fit(Classifier(), *loaders())  # Add `ckpt_path=` to resume: β comes back with the weights.
     print({name: round(value.item(), 4) for name, value in trainer.callback_metrics.items()})

@@ -17,7 +17,7 @@ x = F.interpolate(x.float().view(-1, 1, 8, 8) / 16, 32, mode="bilinear")
 
 # Attach first, so that the optimizer and the EMA copy include the layer.
 model = mireg.attach(timm.create_model("test_resnet", in_chans=1, num_classes=10))
-criterion = mireg.InformationPenalty(SoftTargetCrossEntropy(), model, beta=1e-3)
+criterion = mireg.InformationPenalty(SoftTargetCrossEntropy(), model)
 optimizer = create_optimizer_v2(model, "adamw", lr=1e-2, weight_decay=0.05, layer_decay=0.9)
 ema = ModelEmaV3(model, decay=0.8)
 mixup = Mixup(mixup_alpha=0.2, num_classes=10)

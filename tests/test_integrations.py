@@ -5,6 +5,7 @@ import runpy
 import socket
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import timm
 import torch
 import transformers
 from timm.optim import create_optimizer_v2
+from torch.testing import assert_close
 from torchvision.utils import save_image
 
 import mireg
@@ -30,18 +32,43 @@ def run(monkeypatch, tmp_path, capsys):
     return run
 
 
+SMALL = "--model", "test_resnet.r160_in1k"
+
+
 @pytest.mark.network
-@pytest.mark.parametrize("own_images", [False, True])
-def test_quickstart(run, tmp_path, own_images):
-    flags = ["--model", "test_resnet.r160_in1k", "--epochs", 2]
-    if own_images:
-        for at in range(80):
-            (folder := tmp_path / "images" / str(at % 2)).mkdir(parents=True, exist_ok=True)
-            save_image(torch.rand(3, 9, 12), folder / f"{at}.png")
-        flags += ["--images", tmp_path / "images", "--layer", "rbm", "--beta", 0.01]
-    printed = run("quickstart.py", *flags)[1]
-    assert all(word in printed for word in ("accuracy", "NLL", "ECE", "information"))
+def test_quickstart(run, tmp_path):
+    printed = run("quickstart.py", *SMALL, "--epochs", 2)[1]
+    assert all(words in printed for words in ("Classes: 0, 1", "NLL, best epoch and temperature", "The code carries"))
     assert (tmp_path / "quickstart.png").stat().st_size > 10000
+
+
+@pytest.mark.network
+@pytest.mark.parametrize(("splits", "sizes"), [([""], (24, 8, 8)), (["train", "val"], (32, 8, 40))])
+def test_quickstart_on_folders_as_people_have_them(run, tmp_path, splits, sizes):
+    for split, name, at in product(splits, ["cat", "dog", ".ipynb_checkpoints"], range(20)):
+        folder = tmp_path / "images" / split / name
+        folder.mkdir(parents=True, exist_ok=True)
+        save_image(torch.rand(3, 9, 12), folder / f"{at}.png")
+        (folder / f"._{at}.png").write_text("not an image")
+    printed = run("quickstart.py", *SMALL, "--epochs", 1, "--images", "images", "--layer", "rbm", "--beta", 0.01)[1]
+    assert "Classes: cat, dog\n" in printed
+    assert "Images: {} to train on, {} to validate on, {} to test on".format(*sizes) in printed
+
+
+@pytest.mark.network
+def test_probing_every_stage(run, tmp_path):
+    curves = run("probe_stages.py", *SMALL, "--crops", 16, "--size", 64, "--steps", 5)[0]["curves"]
+    assert len(curves) == 5 and all(curve.information[0] > curve.information[-1] for curve in curves.values())
+    assert (tmp_path / "stages.png").stat().st_size > 10000
+
+
+def test_skorch(run):
+    variables, _ = run("with_skorch.py")
+    search, x = variables["search"], variables["x"]
+    scores = search.cv_results_["mean_test_score"]
+    assert scores[2] < min(scores[:2]) - 0.1  # The highest β costs accuracy, so β reaches the loss.
+    logits = search.best_estimator_.module_.eval()(torch.tensor(x))
+    assert_close(torch.tensor(search.predict_proba(x)), logits.softmax(1))
 
 
 def test_timm(run):
@@ -60,14 +87,29 @@ def test_timm_does_not_decay_a_learned_prior():
 
 
 def test_lightning(run):
-    assert "val_information" in run("with_lightning.py")[1]
+    variables, printed = run("with_lightning.py")
+    assert "val_information" in printed and "train_task_loss" in printed
+    trainer = variables["trainer"]
+    assert trainer.checkpoint_callback.best_model_score <= trainer.callback_metrics["val_task_loss"] < 1
 
 
-def test_transformers(run, tmp_path):
+@pytest.fixture
+def words(tmp_path):
+    """The vocabulary of a BERT that is saved as "tiny"."""
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
     transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(tmp_path / "tiny")
     config = transformers.BertConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
     transformers.BertModel(config).save_pretrained(tmp_path / "tiny")
+    return words
+
+
+@pytest.mark.usefixtures("words")
+def test_peft(run):
+    variables, _ = run("with_peft.py", "--model", "tiny")
+    assert variables["difference"] < 1e-5 and not mireg.bottlenecks(variables["stock"])
+
+
+def test_transformers(run, words, tmp_path):
     rows = [f"{split}\t{label}\t{words[6 - label]} film" for split in ("train", "dev") for label in (0, 1)]
     (tmp_path / "sst2.tsv").write_text("\n".join(["split\tlabel\tsentence", *rows]))
     printed = run("with_transformers.py", "--model", "tiny", "--tsv", "sst2.tsv")[1]
@@ -86,4 +128,5 @@ def test_torchrun(flags):
         text=True,
         timeout=300,
     )
-    assert "epoch 5" in result.stdout, result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "epoch 5" in result.stdout

@@ -1,15 +1,7 @@
 """The metrics and `measure`."""
 
-import importlib.util
-import subprocess
-import sys
-import tarfile
-import tempfile
 from collections.abc import Iterator
 from functools import partial
-from io import BytesIO
-from pathlib import Path
-from types import ModuleType
 
 import torch
 from torch import Tensor, nn
@@ -19,22 +11,9 @@ from torchmetrics import MeanMetric
 
 import mireg
 
-from ..common.flags import ROOT
+from ..common.release import released
 from . import rivals
 from .timing import Case
-
-RELEASE = "9fe86c5"  # Version 0.1.0.
-
-
-def released() -> ModuleType:
-    """The first release, from git's history, under another name."""
-    archive = subprocess.run(["git", "archive", RELEASE, "mireg"], cwd=ROOT, capture_output=True, check=True).stdout
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
-        spec = importlib.util.spec_from_file_location("mireg_released", Path(folder, "mireg", "__init__.py"))
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    return module
 
 
 def _stream(estimator: str, posterior: Normal, examples: int = 4096) -> Tensor:
