@@ -1,6 +1,9 @@
 """The Python examples of each page run, in order, in one namespace."""
 
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,7 +27,37 @@ def test_examples_run(page, tmp_path, monkeypatch):
     assert "mireg" in namespace
 
 
-def test_every_benchmark_table_is_filled_in():
-    pages = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
-    tables = dict(re.findall(r"<!-- (\w+) -->(.*?)<!-- /\1 -->", pages, re.DOTALL))
-    assert tables and [name for name, text in tables.items() if "|" not in text] == []
+def tables_in(folder):
+    pages = "".join(page.read_text(encoding="utf-8") for page in sorted(folder.glob("*.md")))
+    return dict(re.findall(r"<!-- (\w+) -->(.*?)<!-- /\1 -->", pages, re.DOTALL))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "quality",
+        "quality.safety",
+        "quality.budgets",
+        "quality.quickstart",
+        "estimators",
+        "estimators.coverage",
+        "papers.variational",
+        "papers.appendix",
+        "papers.jensen_shannon",
+        "speed --only",
+    ],
+)
+def test_the_tables_are_what_the_stored_runs_give(command, tmp_path):
+    """Every run is stored, so a benchmark has only its tables to write. Here it writes them into emptied pages."""
+    for page in ROOT.glob("docs/*.md"):
+        emptied = re.sub(
+            r"(<!-- (\w+) -->\n).*?(<!-- /\2 -->)", r"\1\3", page.read_text(encoding="utf-8"), flags=re.DOTALL
+        )
+        (tmp_path / page.name).write_text(emptied, encoding="utf-8")
+    results = shutil.copytree(ROOT / "benchmarks" / "results", tmp_path / "results")
+    folders = "--data", tmp_path, "--docs", tmp_path, "--results", results
+    subprocess.run(
+        [sys.executable, "-m", *f"benchmarks.{command}".split(), *folders], cwd=ROOT, check=True, timeout=120
+    )
+    written = {name: text for name, text in tables_in(tmp_path).items() if text.strip()}
+    assert written and written == {name: tables_in(ROOT / "docs")[name] for name in written}
