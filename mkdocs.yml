@@ -21,24 +21,29 @@ plugins:
             docstring_section_style: list
 nav:
   - index.md
-  - Use:
+  - idea.md
+  - Train:
+      - beta.md
       - attaching.md
       - penalty.md
-      - logging.md
-      - meaning.md
-      - beta.md
       - layers.md
       - saving.md
       - loops.md
       - own-layer.md
+  - Measure:
+      - logging.md
+      - meaning.md
+      - probing.md
       - bounds.md
   - Frameworks:
       - timm.md
       - lightning.md
       - transformers.md
+      - lora.md
       - distributed.md
   - Results:
       - quality.md
+      - tightness.md
       - papers.md
       - speed.md
       - models.md

@@ -89,6 +89,12 @@ class _Operations(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def _count_operations(run: Run) -> int:
+    with _Operations() as operations:
+        run()
+    return operations.count
+
+
 def _footprint(run: Run) -> Row:
     """The peak of what one run allocates, the activations that it saves for the backward, and its operations."""
     saved = {}
@@ -105,6 +111,6 @@ def _footprint(run: Run) -> Row:
     sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     # From the lowest point so far, because a step starts by freeing the last one's gradients.
     heights = accumulate(sizes, lambda height, size: max(height + size, 0), initial=0)
-    with _Operations() as operations:
-        run()
-    return {"peak": max(heights), "saved": sum(saved.values()), "operations": operations.count}
+    # The median of three, because one step in fifty also looks for a collapse.
+    operations = median(_count_operations(run) for _ in range(3))
+    return {"peak": max(heights), "saved": sum(saved.values()), "operations": operations}
