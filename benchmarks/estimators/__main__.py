@@ -3,7 +3,6 @@
 The rivals need `pip install torch-mist infomeasure`.
 """
 
-import time
 import warnings
 from collections.abc import Callable
 from itertools import product
@@ -61,9 +60,8 @@ def run(channel: str, estimator: str, seed: int) -> Row:
     known = CHANNELS[channel]()
     x, posterior = known.draw(EXAMPLES)
     estimate: Callable[..., float | None] = ours if estimator in OURS else rival
-    start = time.process_time()
     value = estimate(estimator, x, posterior)
-    return {"truth": known.information, "value": value and float(value), "seconds": time.process_time() - start}
+    return {"truth": known.information, "value": value and float(value)}
 
 
 def report(results: Results) -> str:
@@ -71,17 +69,15 @@ def report(results: Results) -> str:
     for channel in CHANNELS:
         runs = {name: results.select(channel=channel, estimator=name) for name in OURS + RIVALS}
         runs = {name: found for name, found in runs.items() if found and found[0]["value"] is not None}
-        value, seconds = (
-            {name: mean(r[key] for r in found) for name, found in runs.items()} for key in ("value", "seconds")
-        )
+        value = {name: mean(r["value"] for r in found) for name, found in runs.items()}
         error = {name: mean(abs(r["value"] - r["truth"]) for r in found) for name, found in runs.items()}
         # What a user reads without knowing the truth: the tightest upper bound. The best rival is picked knowing it.
         tightest = min((name for name in OURS[:3] if name in runs), key=value.__getitem__)
         best = min((name for name in RIVALS if name in runs), key=error.__getitem__, default=None)
-        ratios = ["", ""] if best is None else [f"{of[tightest] / of[best]:.2g}" for of in (error, seconds)]
+        ratio = "" if best is None else f"{error[tightest] / error[best]:.2g}"
         cells = [f"{value[name]:.3g}" if name in value else "" for name in OURS + RIVALS]
-        rows.append([channel, f"{runs['marginal'][0]['truth']:.3g}", *cells, *ratios])
-    return common.table(["channel", "truth", *OURS, "MINE", "InfoNCE", "KSG", "error ratio", "time ratio"], rows)
+        rows.append([channel, f"{runs['marginal'][0]['truth']:.3g}", *cells, ratio])
+    return common.table(["channel", "truth", *OURS, "MINE", "InfoNCE", "KSG", "error ratio"], rows)
 
 
 if __name__ == "__main__":
