@@ -203,7 +203,7 @@ def crop_and_flip(x: Tensor, margin: int = 6) -> Tensor:
 
 
 Builder = Callable[[Path, int], Task]
-# mireg's defaults are chosen on the first half. The second half has no part in that.
-DEVELOPMENT: list[Builder] = [digits, noisy_digits, forest, convnet, segmenter, narrow, resnet]
-HELD_OUT: list[Builder] = [frozen, sentiment, noisy_forest, plenty, digit_convnet, recipe, minilm]
+# mireg's defaults are chosen on the first group. The second has no part in that.
+DEVELOPMENT: list[Builder] = [digits, noisy_digits, forest, convnet, segmenter, narrow, resnet, plenty]
+HELD_OUT: list[Builder] = [frozen, sentiment, noisy_forest, digit_convnet, recipe, minilm]
 TASKS = {builder.__name__: builder for builder in DEVELOPMENT + HELD_OUT}

@@ -232,7 +232,8 @@ class InformationPenalty(nn.Module):
         elif not internals.transforming():
             schedule.observe_validation(batch)
         last_scalars = sites[-1].scalars() if schedule.relative else 1
-        beta = schedule.price(batch, count / last_scalars if schedule.relative else 1, stateful)
+        sharing = len(sites) if schedule.shared else 1
+        beta = schedule.price(batch, count / (last_scalars * sharing) if schedule.relative else 1, stateful)
         if self.free_nats or self._sqrt_scale is not None:
             rate = total(site.nats for site in sites) / examples
             beta = beta * self._charged(rate) / rate.clamp_min(_LEAST_RATE)

@@ -15,9 +15,10 @@ from .schedules import Observation, Schedule, StepReminder
 
 
 class DefaultBeta(Schedule):
-    """A small and constant strength, against a running mean of the training loss."""
+    """A small and constant strength, against a running mean of the training loss. The sites share it."""
 
     relative = True
+    shared = True
     STRENGTH = 0.02
     _MEMORY = 10  # In batches.
 
@@ -76,7 +77,9 @@ class AutoBeta(DefaultBeta):
         True
     """
 
-    STRENGTH = 0.05  # Where it starts, and the least that it returns to.
+    shared = False  # It sees the noise of all the sites in the training loss.
+    STRENGTH = 0.05  # Where it starts, and where a rise starts from if it has fallen further.
+    _LEAST_STRENGTH = 0.001
     # The limit grows with what the model has gained on the validation set. A penalty that outweighs that gain pulls
     # the backbone apart, whatever the gap is.
     _LIMIT_FOR_A_GAIN = 4.0
@@ -174,7 +177,8 @@ class AutoBeta(DefaultBeta):
         gap = (held_out / self.training_loss).log().nan_to_num().item() - self._TOLERATED_GAP
         move = min(max(self._GAIN * gap, -self._MAX_FALL), self._MAX_RISE) * self._weight_of_a_validation(recent)
         limit = (self._LIMIT_FOR_A_GAIN * (self.initial_loss / held_out - 1)).nan_to_num().clamp(*self._LIMITS)
-        strength = self._at_least_the_floor((self.strength * math.exp(move)).minimum(limit))
+        start = self.strength.clamp_min(self.STRENGTH) if move > 0 else self.strength
+        strength = self._at_least_the_floor((start * math.exp(move)).minimum(limit))
         beta = self.beta * strength / self.strength * held_out / self.scale  # Exact again from the next batch on.
         self.beta.copy_(torch.where(beta.isfinite(), beta, self.beta).clamp_max(self.max_beta or math.inf))
         self.strength.copy_(strength)
@@ -206,7 +210,7 @@ class AutoBeta(DefaultBeta):
 
     def _at_least_the_floor(self, strength: Tensor) -> Tensor:
         # A β that the user started below the least strength is not pushed up to it.
-        return strength.maximum(self.strength.clamp_max(self.STRENGTH))
+        return strength.maximum(self.strength.clamp_max(self._LEAST_STRENGTH))
 
     def migrate(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
         if "opening" not in saved:

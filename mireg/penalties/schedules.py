@@ -38,6 +38,8 @@ class Schedule(nn.Module):
 
     #: Whether each layer's price is divided by its size.
     relative: ClassVar[bool] = False
+    #: Whether it is also divided by the number of layers.
+    shared: ClassVar[bool] = False
     beta: Tensor
 
     def __init__(self, beta: float) -> None:

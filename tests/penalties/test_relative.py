@@ -62,6 +62,18 @@ def test_auto_beta_stays_low_when_there_is_no_gap(steered):
     assert run(validation=lambda *_: torch.tensor(0.05), size=1300, steps=100)[0].beta < steered[0].beta / 50
 
 
+def test_auto_beta_fades_without_a_gap_and_is_back_at_once_with_one():
+    model, (x, y) = attached(), batch(16)
+    criterion = mireg.InformationPenalty(nn.CrossEntropyLoss(), model, mireg.AutoBeta())
+    betas = []
+    for gap in [0.9] * 8 + [1.3]:
+        for _ in range(10):
+            criterion(model(x), y)
+        betas.append(criterion.beta)
+        criterion.step(gap * criterion.schedules[0].training_loss)
+    assert betas[-1] < betas[0] / 20 and criterion.beta > betas[0]
+
+
 @pytest.mark.parametrize("every", [4, 80])
 def test_auto_beta_works_however_often_it_is_stepped(every):
     assert run(every=every, steps=560)[1] < 0.95 * run(steps=560, beta=None)[1]
