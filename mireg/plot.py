@@ -140,7 +140,12 @@ def information_per_unit(report: Report | LayerReport, *, ax: "Axes | None" = No
         'unit, by rank'
     """
     ax = _axes(ax)
-    for name, layer in report.layers.items() if isinstance(report, Report) else [("code", report)]:
+    layers = (
+        {f"layer {name}": each for name, each in report.layers.items()}
+        if isinstance(report, Report)
+        else {"the code": report}
+    )
+    for name, layer in layers.items():
         if layer.per_unit is not None:
             label = f"{name}\n{layer.active_units} of {len(layer.per_unit)} active"
             ax.stairs(layer.per_unit.sort(descending=True).values, fill=True, alpha=0.7, label=label)

@@ -5,6 +5,8 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+collect_ignore = ["simulated.py"]  # Looking for doctests would import it.
+
 
 @pytest.fixture
 def device(request):

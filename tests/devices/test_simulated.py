@@ -3,10 +3,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 FOLDER = Path(__file__).parent
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch cannot simulate a device",
+)
 @pytest.mark.parametrize("name", ["simulated-cuda", "simulated-mps"])
 def test_on_a_simulated_device(name, request):
     if request.config.getoption("--device"):
