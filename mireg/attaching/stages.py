@@ -38,7 +38,9 @@ def timm_example(model: Any) -> Tensor | None:
     channels, *size = model.pretrained_cfg.get("input_size", (3, 224, 224))
     size = getattr(getattr(model, "patch_embed", None), "img_size", None) or size
     weight = next(model.parameters())
-    return torch.zeros(1, getattr(model, "in_chans", channels), *size, dtype=weight.dtype, device=weight.device)
+    stem = next((each for each in model.modules() if isinstance(each, nn.Conv2d)), None)
+    channels = getattr(model, "in_chans", channels if stem is None else stem.in_channels)
+    return torch.zeros(1, channels, *size, dtype=weight.dtype, device=weight.device)
 
 
 def _timm_stages(modules: dict[str, nn.Module]) -> dict[str, int | None]:

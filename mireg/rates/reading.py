@@ -206,7 +206,7 @@ class Reading:
         return sources
 
     def _is_wanted(self, record: Record) -> bool:
-        return bool(self._own(record.calls))
+        return len(self._own(record.calls)) > 0
 
     def _own(self, calls: list[Call]) -> list[Call]:
         if self._model is None:

@@ -43,6 +43,8 @@ def trains(model, heads, size):
 
 @pytest.mark.parametrize("name", TIMM)
 def test_timm(name):
+    if not timm.is_model(name):
+        pytest.skip("this timm is older than the model")
     model = timm.create_model(name, num_classes=7)
     trains(model, TIMM[name], model.pretrained_cfg["input_size"][-1])
 
