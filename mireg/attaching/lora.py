@@ -66,7 +66,9 @@ def save_with_the_adapter(model: nn.Module, name: str) -> None:
         if is_saved_whole(module):
             module.update(adapter)  # type: ignore[operator]
         else:
-            model.set_submodule(name, ModulesToSaveWrapper(module, adapter).train(module.training))
+            wrapper = ModulesToSaveWrapper(module, adapter)
+            wrapper.set_adapter(adapter)
+            model.set_submodule(name, wrapper.train(module.training))
         config = owner.peft_config[adapter]
         config.modules_to_save = [*(config.modules_to_save or ()), stock_name(path)]
 

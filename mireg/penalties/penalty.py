@@ -35,6 +35,7 @@ _OWN_ATTRIBUTES = "criterion", "schedules", "model", "training", "free_nats", "t
 class _Site(NamedTuple):
     """What one layer passed in a batch."""
 
+    number: int  # Its place among the sites. Older compilers cannot use the layer itself as a key.
     layer: Layer
     nats: Tensor
     charges: list[Charge]
@@ -96,7 +97,7 @@ class InformationPenalty(nn.Module):
         # As a child, the model would appear twice in the state dict of a module that holds both.
         vars(self)["model"] = model
         self._names = list(beta) if isinstance(beta, Mapping) else None
-        self._schedule_index: dict[Layer, int] = {}
+        self._named_layers: list[Layer] = []  # With a dict of β, the layer of each schedule.
         self._assign_schedules()
         self.schedules = nn.ModuleList(map(_as_schedule, beta.values() if isinstance(beta, Mapping) else [beta]))
         self._watch = CollapseWatch()
@@ -187,9 +188,10 @@ class InformationPenalty(nn.Module):
             )
         if terms.reduction == "none":
             assert loss is not None
-            penalty = _shared_among_terms(reading, prices, terms, loss.shape)
+            costs = total(prices[site.number] * reading.rates([site.layer]) for site in sites)
+            penalty = _shared_among_terms(reading, costs, terms, loss.shape)
         else:
-            penalty = total(prices[site.layer] * site.nats for site in sites)
+            penalty = total(prices[site.number] * site.nats for site in sites)
             penalty = penalty / count if terms.reduction == "mean" else penalty
         return _refusing_silent_training(penalty, reading)
 
@@ -221,7 +223,7 @@ class InformationPenalty(nn.Module):
 
     def _prices(
         self, schedule: Schedule, sites: list[_Site], batch: Observation, examples: Count, count: Count, stateful: bool
-    ) -> dict[Layer, Tensor]:
+    ) -> dict[int, Tensor]:
         """The price of a nat at each of one schedule's sites."""
         if schedule.beta.device != batch.rate.device and not torch.compiler.is_compiling():
             schedule.to(batch.rate.device)
@@ -237,9 +239,9 @@ class InformationPenalty(nn.Module):
         if self.free_nats or self._sqrt_scale is not None:
             rate = total(site.nats for site in sites) / examples
             beta = beta * self._charged(rate) / rate.clamp_min(_LEAST_RATE)
-        prices = {site.layer: beta for site in sites}
+        prices = {site.number: beta for site in sites}
         if schedule.relative:
-            prices.update({site.layer: beta * (last_scalars / site.scalars()) for site in sites[:-1]})
+            prices.update({site.number: beta * (last_scalars / site.scalars()) for site in sites[:-1]})
         return prices
 
     def _charged(self, rate: Tensor) -> Tensor:
@@ -251,9 +253,9 @@ class InformationPenalty(nn.Module):
         """The sites by the index of their schedule."""
         if self._names is None:
             return {0: sites}
-        if any(site.layer not in self._schedule_index for site in sites):  # A layer was replaced or added.
+        if any(site.layer not in self._named_layers for site in sites):  # A layer was replaced or added.
             self._assign_schedules()
-        return {self._schedule_index[site.layer]: [site] for site in sites}
+        return {self._named_layers.index(site.layer): [site] for site in sites}
 
     def _assign_schedules(self) -> None:
         layers = require_bottlenecks(self.model)
@@ -261,7 +263,7 @@ class InformationPenalty(nn.Module):
             names = [match_name(query, layers) for query in self._names]
             if sorted(names) != sorted(layers):
                 raise ValueError(f"A dict of β needs exactly one entry for each of {list(layers)}, got {names}.")
-            self._schedule_index = {layers[name]: index for index, name in enumerate(names)}
+            self._named_layers = [layers[name] for name in names]
         track(self.model)
 
     def _prepare_schedules(self) -> None:
@@ -369,14 +371,18 @@ def _terms_of_an_own_loss(logits: Tensor, count: Count | None) -> Terms:
 
 
 def _sites(reading: Reading) -> list[_Site]:
-    by_layer: dict[Layer, list[Charge]] = {}
+    layers: list[Layer] = []
+    charges: list[list[Charge]] = []
     for charge in reading.charges:
-        by_layer.setdefault(charge.call.layer, []).append(charge)
-    device = reading.logits.device
-    return [
-        _Site(layer, total(charge.kl().sum() for charge in charges).to(device), charges)
-        for layer, charges in by_layer.items()
-    ]
+        if charge.call.layer not in layers:
+            layers.append(charge.call.layer)
+            charges.append([])
+        charges[layers.index(charge.call.layer)].append(charge)
+    sites = []
+    for number, layer in enumerate(layers):
+        nats = total(charge.kl().sum() for charge in charges[number])
+        sites.append(_Site(number, layer, nats.to(reading.logits.device), charges[number]))
+    return sites
 
 
 def _observation(
@@ -390,9 +396,8 @@ def _observation(
     return Observation(rate, loss, loss if plain_share is None else loss * plain_share)
 
 
-def _shared_among_terms(reading: Reading, prices: dict[Layer, Tensor], terms: Terms, shape: torch.Size) -> Tensor:
+def _shared_among_terms(reading: Reading, costs: Tensor, terms: Terms, shape: torch.Size) -> Tensor:
     """Each example's penalty, shared evenly among its terms that count. Their sum is the "sum" reduction."""
-    costs = total(price * reading.rates([layer]) for layer, price in prices.items())
     owners = reading.example_of_each_row().to(costs.device)
     if not len(owners):
         return costs.new_zeros(shape)

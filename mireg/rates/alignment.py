@@ -26,7 +26,7 @@ class Alignment:
         self.output = output
         self.calls = calls
         self.examples = self._count_examples()
-        self._reads_positions: dict[Call, bool] = {}
+        self._reads_positions: dict[int, bool] = {}  # By the index of the call.
         self._ends: list[tuple[Edge, Marks]] | None = None
 
     def by_example(self, marks: Marks) -> Tensor:
@@ -51,9 +51,10 @@ class Alignment:
 
     def reads_positions(self, call: Call) -> bool:
         """Whether each position of the call gives its own part of the output, and informs no other."""
-        if call not in self._reads_positions:
-            self._reads_positions[call] = self._check_positions(call)
-        return self._reads_positions[call]
+        index = self.calls.index(call)
+        if index not in self._reads_positions:
+            self._reads_positions[index] = self._check_positions(call)
+        return self._reads_positions[index]
 
     def spread(self, call: Call, values: Tensor) -> Tensor:
         """Give each position of a call its example's value, in a shape that broadcasts."""

@@ -4,6 +4,7 @@ import os
 from contextlib import nullcontext
 from copy import deepcopy
 from datetime import timedelta
+from importlib.metadata import version
 from itertools import product
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from packaging.version import Version
 from torch.distributed.fsdp import fully_shard
 from torch.distributions import Normal
 from torch.nn.parallel import DistributedDataParallel
@@ -139,6 +141,8 @@ def ddp_around_the_criterion(rank):
 def accelerates_fsdp_loader(rank):
     from accelerate.utils.fsdp_utils import fsdp2_load_full_state_dict
 
+    if Version(version("accelerate")) < Version("1.16"):  # Before that, it loads no model that has buffers.
+        return
     source = attached()
     model = fully_shard(mireg.attach(Net()))
     accelerator = SimpleNamespace(is_main_process=rank == 0, device=torch.device("cpu"))
