@@ -215,7 +215,7 @@ def test_an_inner_site_is_charged_for_unlabelled_tokens_of_a_labelled_example():
         mireg.rate(logits, positions=True)
 
 
-# Each operation takes logits of shape (a, b, classes), and `origin`, the KL of the token behind each (a, b).
+# Each operation takes logits of shape (a, b, classes), and `origin`, the number of the token behind each (a, b).
 # None stands for an origin that is no single token, where only a refusal is right.
 def same(operation):
     return lambda z, origin, other: (operation(z), origin)
@@ -274,7 +274,7 @@ OUTCOMES = Counter()
 def check_a_chain_of_operations(model, shape, chain, layout, reduction, ignored, masked, grad, seed):
     torch.manual_seed(seed)
     x = batch(*shape)[0]
-    origin = kl_at(model, x).detach()
+    origin = torch.arange(x.shape[:2].numel()).view(shape)
     with torch.set_grad_enabled(grad):
         logits, other = model(x), model(x)
         for index in chain:
@@ -304,7 +304,9 @@ def check_a_chain_of_operations(model, shape, chain, layout, reduction, ignored,
         # Every token that informs a row is charged, and none twice.
         assert 0 < criterion.rate * criterion.counts[0] <= kl_at(model, x).sum() * 1.001
         return
-    nats = origin[(y != -100) if mask is None else (y != -100) & mask].sum()
+    # A token that is scored twice has still passed the layer only once.
+    tokens = origin[(y != -100) if mask is None else (y != -100) & mask].unique()
+    nats = kl_at(model, x).detach().flatten()[tokens].sum()
     expected = nats / (y != -100).sum() if reduction == "mean" else nats
     assert_close((loss - criterion.criterion(scored, targets)).sum(), expected, rtol=1e-3, atol=1e-3)
     OUTCOMES["equal"] += 1
