@@ -35,7 +35,7 @@ curves = {}
 for stage in model.feature_info:
     name = stage["module"]
     curves[name] = mireg.probe(model, images.split(8), after=name, steps=args.steps)
-    print(f"{name} needs at most {curves[name].needed(tolerance=0.1):.0f} nats to keep 90% of the predictions")
+    print(f"{name} needs at most {curves[name].needed(tolerance=0.2):.0f} nats to keep 80% of the predictions")
 
 figure = pyplot.figure(figsize=(12, 6), layout="constrained")
 top, bottom = figure.subfigures(2, height_ratios=[3, 2])

@@ -26,25 +26,25 @@ def chain(report: Report, *, ax: "Axes | None" = None) -> "Axes":
     Examples:
         >>> report = mireg.measure(mireg.attach(nn.Linear(4, 3)), [torch.randn(100, 4)])
         >>> [label.get_text() for label in mireg.plot.chain(report).get_xticklabels()]
-        ['charged', 'in the code', 'in the prediction']
+        ['charged', 'code', 'prediction']
     """
     ax = _axes(ax)
-    ceiling = (
-        report.prediction.upper.value if math.isfinite(report.prediction.upper.value) else report.prediction.lower.value
-    )
+    floor, ceiling = (end.value for end in report.prediction)
+    if not math.isfinite(ceiling):
+        ceiling = floor
     bars = {
         "charged": (0.0, report.rate.value),
-        "in the code": (report.lower.value, report.upper.value),
-        "in the prediction": (report.prediction.lower.value, ceiling),
+        "code": (report.lower.value, report.upper.value),
+        "prediction": (floor, ceiling),
     }
     if report.label is not None and report.label_entropy is not None:
-        bars["about the label"] = report.label.value, min(report.label_entropy, max(ceiling, report.label.value))
+        bars["label"] = report.label.value, min(report.label_entropy, max(ceiling, report.label.value))
         ax.axhline(report.label_entropy, color="0.3", linestyle=":", linewidth=1, label="H(Y)")
     lows, highs = zip(*bars.values(), strict=True)
     pale = ax.bar(list(bars), highs, color="C0", alpha=0.3, label="at most")
     ax.bar(list(bars), lows, color="C0", label="at least")
     ax.bar_label(pale, [f"{low:.1f} to {high:.1f}" if low else f"{high:.1f}" for low, high in bars.values()], padding=2)
-    ax.set(ylabel="nats for each example")
+    ax.set(xlabel="from the penalty to the label", ylabel="nats for each example")
     ax.margins(y=0.1)
     ax.legend(frameon=False)
     return ax

@@ -158,8 +158,8 @@ def _brackets(outcomes: list[Outcome]) -> str:
         runs = each.runs["AutoBeta"]
         code, prediction = ([mean(run[name][end] for run in runs) for end in (0, 1)] for name in ("code", "prediction"))
         rate, label = (mean(run[name] for run in runs) for name in ("rate", "label"))
-        brackets = (f"{lower:.3g} to {upper:.4g}" for lower, upper in (code, prediction))
-        rows.append([each.task, f"{rate:.4g}", *brackets, f"{1 - prediction[0] / prediction[1]:.0%}", f"{label:.2f}"])
+        brackets = (f"{lower:.1f} to {upper:,.1f}" for lower, upper in (code, prediction))
+        rows.append([each.task, f"{rate:,.0f}", *brackets, f"{1 - prediction[0] / prediction[1]:.0%}", f"{label:.2f}"])
     return common.table(["task", "charged", "in the code", "in the prediction", "its width", "about the label"], rows)
 
 

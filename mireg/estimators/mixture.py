@@ -16,9 +16,8 @@ _FLOAT32_LIMIT = 1e4  # Squared distances below this are rounded by about 0.001 
 # Neighbours in a component, and the components of that size. Small ones are sharp, and large ones cover the rest.
 _COMPONENTS = {10: 256, 32: 96}
 _UNEXPLAINED = 0.3  # The share of the neighbours' variance that is also allowed outside their span.
-_SCALE_STEPS = (
-    3  # Noise that follows the features' size differs between examples, so each component has several scales.
-)
+# Noise that follows the features' size differs between examples, so each component has several scales.
+_SCALE_STEPS = 3
 
 
 def upper_terms(values: Tensor, identities: Tensor, seed: int) -> Tensor | None:
@@ -28,9 +27,8 @@ def upper_terms(values: Tensor, identities: Tensor, seed: int) -> Tensor | None:
     unit = scale.square().mean(0).sqrt()
     loc = (loc - loc.mean(0)) / unit
     scale = scale / unit
-    if (loc / scale.amin(1, keepdim=True)).square().sum(
-        1
-    ).max() < _FLOAT32_LIMIT and torch.get_float32_matmul_precision() == "highest":
+    farthest = (loc / scale.amin(1, keepdim=True)).square().sum(1).max()
+    if farthest < _FLOAT32_LIMIT and torch.get_float32_matmul_precision() == "highest":
         loc, scale = loc.float(), scale.float()
     noise = torch.randn(loc[:_SCORED].shape, generator=torch.Generator("cpu").manual_seed(seed), device="cpu").to(loc)
     codes = loc[:_SCORED] + scale[:_SCORED] * noise
@@ -75,9 +73,8 @@ def _local_gaussians(codes: Tensor, loc: Tensor, scale: Tensor) -> tuple[Tensor,
     inner.diagonal(dim1=1, dim2=2).add_(1)
     root = torch.linalg.cholesky_ex(inner).L
     correction = torch.linalg.solve_triangular(root, weighted, upper=False)
-    along = (codes @ correction.flatten(0, 1).T).view(-1, components, neighbours) - (correction @ mean[..., None])[
-        ..., 0
-    ]
+    centres = (correction @ mean[..., None]).squeeze(-1)
+    along = (codes @ correction.flatten(0, 1).T).view(-1, components, neighbours) - centres
     plain = codes.square() @ precision.T - 2 * codes @ (mean * precision).T + (mean.square() * precision).sum(1)
     log_dets = diagonal.log().sum(1) + 2 * root.diagonal(dim1=1, dim2=2).log().sum(1)
     return plain - along.square_().sum(2), log_dets

@@ -22,8 +22,8 @@ def normal(like: Tensor, *, shared: bool = False) -> Draws:
     """
     groups = math.gcd(len(like), _MOST_SHARING) if shared and like.numel() >= _SHARE_FROM else 1
     if groups == 1:
-        return (_for_this_rank(torch.randn_like(like)),)
-    noise = torch.randn_like(like[: len(like) // groups])
+        return (_for_this_rank(_normal_like(like)),)
+    noise = _normal_like(like[: len(like) // groups])
     signs = like.new_empty(groups, *[1] * (like.ndim - 1), like.shape[-1]).random_(2).mul_(2).sub_(1)
     return _for_this_rank(noise), _for_this_rank(signs)
 
@@ -43,6 +43,13 @@ def times(x: Tensor, draws: Draws, *, overwrite: bool = False) -> Tensor:
 
 def uniform(like: Tensor) -> Tensor:
     return _for_this_rank(torch.rand_like(like))
+
+
+def _normal_like(like: Tensor) -> Tensor:
+    """torch draws several times faster into contiguous memory, so an NCHW map is filled in its own order."""
+    if like.ndim > 2 and not like.is_contiguous() and like.movedim(-1, 1).is_contiguous():
+        return torch.randn_like(like.movedim(-1, 1)).movedim(1, -1)
+    return torch.randn_like(like)
 
 
 def _for_this_rank(noise: Tensor) -> Tensor:

@@ -84,10 +84,8 @@ class Mean(NamedTuple):
     def _margin(self, risk: float, skewness: float) -> float:
         """Student's quantile, with Johnson's correction where the terms have a long tail on this side."""
         z = NormalDist().inv_cdf(1 - risk)
-        quantile = _student(z, self.degrees_of_freedom) + max(skewness, 0) * (2 * z**2 + 1) / (
-            6 * math.sqrt(self.examples)
-        )
-        return quantile * self.estimate.error
+        correction = max(skewness, 0) * (2 * z**2 + 1) / (6 * math.sqrt(self.examples))
+        return (_student(z, self.degrees_of_freedom) + correction) * self.estimate.error
 
 
 def least_upper_limit(means: Iterable[Mean], risk: float) -> Estimate:
