@@ -4,6 +4,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections]
+extra_css: [style.css]
 markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
 validation:
   anchors: warn
@@ -20,7 +21,7 @@ plugins:
             heading_level: 3
             docstring_section_style: list
 nav:
-  - index.md
+  - Start: index.md
   - idea.md
   - Train:
       - beta.md
