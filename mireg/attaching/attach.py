@@ -12,7 +12,7 @@ from ..rates.internals import is_compiled
 from . import lora
 from .placing import Kind, class_of, placing
 from .sites import Names, Site, find_sites, geometry, tensors_at
-from .stages import find_stages, timm_example
+from .stages import find_stages, known_example
 from .tracking import Model, track
 
 # Noise leaves a layer slowly, and inside a pretrained backbone the head's level costs accuracy in a short run.
@@ -63,7 +63,7 @@ def attach(
     sites = find_sites(model, before, after)
     if deep:
         sites = _with_stages(model, sites)
-        example_input = timm_example(model) if example_input is None else example_input
+        example_input = known_example(model) if example_input is None else example_input
     seen = [None] * len(sites) if example_input is None else tensors_at(model, sites, example_input)
     added = []
     with placing(model) as place:

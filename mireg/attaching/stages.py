@@ -13,6 +13,7 @@ _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
 _LISTS = nn.Sequential, nn.ModuleList
 # The maps before this stride are the largest, and noise on a pretrained stem does lasting damage.
 _LEAST_STRIDE = 4
+_TORCHVISION_SIZES = {"Inception3": 299}
 
 
 def find_stages(model: nn.Module) -> list[Site]:
@@ -31,15 +32,19 @@ def find_stages(model: nn.Module) -> list[Site]:
     return [Site(name, "before") for name in layers]
 
 
-def timm_example(model: Any) -> Tensor | None:
-    """An input for a timm model, whose stages declare their width but not their feature axis."""
-    if not hasattr(model, "pretrained_cfg"):
-        return None
-    channels, *size = model.pretrained_cfg.get("input_size", (3, 224, 224))
-    size = getattr(getattr(model, "patch_embed", None), "img_size", None) or size
-    weight = next(model.parameters())
+def known_example(model: Any) -> Tensor | None:
+    """An input for a timm or torchvision classifier, whose stages do not all declare their width and feature axis."""
     stem = next((each for each in model.modules() if isinstance(each, nn.Conv2d)), None)
+    if hasattr(model, "pretrained_cfg"):
+        channels, *size = model.pretrained_cfg.get("input_size", (3, 224, 224))
+        size = getattr(getattr(model, "patch_embed", None), "img_size", None) or size
+    elif type(model).__module__.rpartition(".")[0] == "torchvision.models" and stem is not None:
+        channels = stem.in_channels
+        size = [getattr(model, "image_size", _TORCHVISION_SIZES.get(type(model).__name__, 224))] * 2
+    else:
+        return None
     channels = getattr(model, "in_chans", channels if stem is None else stem.in_channels)
+    weight = next(model.parameters())
     return torch.zeros(1, channels, *size, dtype=weight.dtype, device=weight.device)
 
 
@@ -71,7 +76,8 @@ def _residual_stages(modules: dict[str, nn.Module]) -> dict[str, int | None]:
 
     def is_block(module: nn.Module) -> bool:
         convolutions = sum(isinstance(each, CONVOLUTIONS) for each in module.modules())
-        return convolutions > 1 and type(module) is not nn.Sequential
+        linear_layers = sum(isinstance(each, nn.Linear) for each in module.modules())
+        return convolutions > 0 and convolutions + linear_layers > 1 and type(module) is not nn.Sequential
 
     lists = [name for name, module in modules.items() if isinstance(module, _LISTS) and any(map(is_block, module))]
     lists = [name for name in lists if not any(name.startswith(f"{other}.") for other in lists)]

@@ -66,3 +66,11 @@ def test_a_pretrained_stem_is_left_alone_and_inner_sites_start_quietly():
     assert [name.split(".")[0] for name in layers] == ["layer1", "layer2", "layer3", "layer4", "fc"]
     *inner, head = (layer.noise.bias.exp().mean() for layer in layers.values())
     assert max(inner) < head / 2
+
+
+@pytest.mark.parametrize(("name", "sites"), [("squeezenet1_1", 9), ("shufflenet_v2_x0_5", 4), ("convnext_tiny", 5)])
+def test_stages_that_concatenate_or_mix_convolutions_with_linear_layers(name, sites):
+    model, x = torchvision.models.get_model(name).eval(), torch.randn(2, 3, 64, 64)
+    expected = model(x)
+    assert len(mireg.bottlenecks(mireg.attach(model, deep=True))) == sites
+    assert torch.equal(model(x), expected)
