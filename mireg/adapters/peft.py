@@ -9,10 +9,9 @@ from torch import nn
 from ..attaching import lora, track
 from ..attaching.checkpoint import descriptions, restore
 from ..attaching.placing import placing
+from ._hub import download_options
 
 __all__ = ["from_pretrained"]
-
-_DOWNLOAD_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token"
 
 
 def from_pretrained(model: nn.Module, name: str | Path, **kwargs: Any) -> PeftModel:
@@ -33,7 +32,7 @@ def from_pretrained(model: nn.Module, name: str | Path, **kwargs: Any) -> PeftMo
         >>> len(mireg.bottlenecks(from_pretrained(build(), folder)))
         1
     """
-    where = {key: kwargs[key] for key in _DOWNLOAD_OPTIONS if key in kwargs}
+    where = download_options(kwargs)
     state = {lora.stock_name(key): value for key, value in load_peft_weights(str(name), "cpu", **where).items()}
     if not descriptions(state):
         raise ValueError(f"{name} was saved without a bottleneck. Load it as usual, and call `mireg.attach`.")

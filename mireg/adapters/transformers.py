@@ -22,11 +22,11 @@ from ..penalties import AutoBeta, InformationPenalty
 from ..penalties.penalty import Beta
 from ..rates.hosts import counted_labels, is_transformers_model
 from ..rates.tracker import DATA_PARALLEL
+from ._hub import download_options
 
 __all__ = ["InformationTrainer", "from_pretrained"]
 
 _STATE = "information_penalty.pt"
-_DOWNLOAD_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token"
 _resolving = threading.Lock()
 
 
@@ -194,7 +194,7 @@ def from_pretrained(model_class: Any, name: str | Path, **kwargs: Any) -> Any:
         >>> list(mireg.bottlenecks(from_pretrained(Bert, folder)))
         ['classifier.bottleneck']
     """
-    where = {key: kwargs[key] for key in _DOWNLOAD_OPTIONS if key in kwargs}
+    where = download_options(kwargs)
     if name is not None and find_adapter_config_file(str(name), **where) is not None:
         return _with_an_adapter(model_class, name, where, kwargs)
     with _files_resolved() as files:

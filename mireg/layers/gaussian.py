@@ -13,7 +13,7 @@ from ..rates.internals import exporting
 from . import draws as standard
 from .base import StochasticBottleneck
 from .draws import Draws
-from .noise import LowRank, NoiseLevel, add_weighted_sum, bounded_std, through_bounded_std
+from .noise import LowRankNoise, NoiseLevel, add_weighted_sum, bounded_std, through_bounded_std
 from .posterior import Posterior
 from .priors import Prior
 
@@ -204,22 +204,8 @@ class BoundedNormalPosterior(_LazyNormalPosterior):
         return [grad_loc, through_bounded_std(grad_log_scale.div_(scale), scale, *self.constants)]
 
 
-class RelativeNormalPosterior(_LazyNormalPosterior):
+class RelativeNormalPosterior(LowRankNoise, _LazyNormalPosterior):
     """N(x, σ²), where log σ is a low-rank function of x. The inputs are x and the weights of a `NoiseLevel`."""
-
-    _network: LowRank | None = None
-
-    @property
-    def network(self) -> LowRank:
-        if self._network is None:
-            self._network = LowRank.of(self.inputs[0], self.inputs[1])
-        return self._network
-
-    def worth_saving(self) -> tuple[Tensor, ...]:
-        return self.network.narrow
-
-    def restore(self, saved: tuple[Tensor, ...]) -> None:
-        self._network = LowRank.of(self.inputs[0], self.inputs[1], saved)
 
     def _new_scale(self) -> Tensor:
         return self.network.level().exp_()

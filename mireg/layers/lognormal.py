@@ -15,7 +15,7 @@ from . import draws as standard
 from .base import StochasticBottleneck
 from .draws import Draws
 from .gaussian import BoundedNormalPosterior, NormalPosterior, cost_of_a_scale, second_moment
-from .noise import LowRank, NoiseLevel, add_weighted_sum, bounded_std, root_mean_square, through_bounded_std
+from .noise import LowRankNoise, NoiseLevel, add_weighted_sum, bounded_std, root_mean_square, through_bounded_std
 from .posterior import Posterior, smooth
 from .priors import Prior
 
@@ -295,7 +295,7 @@ class SignedPosterior(SignedLogNormal, Posterior):
         return _divergence_at_any_scale(self.loc, self.scale, self.sign.abs()) + signs
 
 
-class RelativeSignedPosterior(SignedPosterior):
+class RelativeSignedPosterior(LowRankNoise, SignedPosterior):
     """The same, where α is a bounded low-rank function of the value. α is worked out only when it is needed."""
 
     def __init__(self, features: Tensor, weights: Tensor, max_std: float) -> None:
@@ -303,14 +303,7 @@ class RelativeSignedPosterior(SignedPosterior):
         self.inputs = features, weights
         self.constants = (max_std,)
         self.centre = features
-        self._network: LowRank | None = None
         self._scale = None
-
-    @property
-    def network(self) -> LowRank:
-        if self._network is None:
-            self._network = LowRank.of(self.inputs[0], self.inputs[1])
-        return self._network
 
     @property
     def scale(self) -> Tensor:  # type: ignore[override]
@@ -318,12 +311,6 @@ class RelativeSignedPosterior(SignedPosterior):
             with no_autocast(self.centre):
                 self._scale = bounded_std(self.network.level(), *self.constants, overwrite=True)
         return self._scale
-
-    def worth_saving(self) -> tuple[Tensor, ...]:
-        return self.network.narrow
-
-    def restore(self, saved: tuple[Tensor, ...]) -> None:
-        self._network = LowRank.of(self.inputs[0], self.inputs[1], saved)
 
     def is_as_built(self) -> bool:
         return self._scale is None

@@ -104,6 +104,25 @@ class LowRank(NamedTuple):
         return [grad_features, torch.cat([grad_down, grad_up])]
 
 
+class LowRankNoise:
+    """For a posterior whose `inputs` are the features and the weights of a `NoiseLevel`."""
+
+    inputs: tuple[Tensor, ...]
+    _network: LowRank | None = None
+
+    @property
+    def network(self) -> LowRank:
+        if self._network is None:
+            self._network = LowRank.of(self.inputs[0], self.inputs[1])
+        return self._network
+
+    def worth_saving(self) -> tuple[Tensor, ...]:
+        return self.network.narrow
+
+    def restore(self, saved: tuple[Tensor, ...]) -> None:
+        self._network = LowRank.of(self.inputs[0], self.inputs[1], saved)
+
+
 def bounded_std(level: Tensor, maximum: float, *, overwrite: bool = False) -> Tensor:
     """Squash `level` smoothly into [maximum / 10,000, maximum]."""
     least = maximum * _LEAST_SHARE

@@ -11,7 +11,7 @@ from .._utils.loaders import IGNORE_INDEX
 from .._utils.precision import in_float64
 from ..attaching.heads import CONVOLUTIONS
 from ..attaching.placing import MAP, hooks_at
-from ..estimators.codes import Codes, Family
+from ..estimators.codes import Codes
 from ..estimators.kernels import correlated_normal
 from ..inference.meaning import Meaning
 from ..layers import StochasticBottleneck
@@ -107,12 +107,7 @@ class LinearReadout:
         posterior = charge.call.distribution()
         is_normal = isinstance(posterior, NormalPosterior) or type(posterior) is torch.distributions.Normal
         codes = Codes.of(posterior) if is_normal else None
-        if (
-            codes is None
-            or codes.family != Family.NORMAL
-            or codes.fields[0].shape[1] != 1
-            or not self._explains(code, logits)
-        ):
+        if codes is None or codes.fields[0].shape[1] != 1 or not self._explains(code, logits):
             self._basis = None
             return
         loc, scale = (in_float64(field[:, 0]) for field in codes.fields)

@@ -36,7 +36,7 @@ class LayerStream:
         self._with_sample: Accumulator | None = None
         self._seen = 0
         self._notes: dict[str, None] = {}
-        self._failed: set[str] = set()
+        self._sample_refused = False
 
     def add(self, charge: Charge, identities: Tensor) -> None:
         """`identities` has one entry for each example."""
@@ -46,7 +46,7 @@ class LayerStream:
         if not len(rates):
             return
         self.rates.append(in_float64(rates).cpu())
-        with self._unless_refused("moments", "sample"):
+        with self._unless_refused(ends_the_sample=True):
             codes = Codes.charged(charge, len(identities))
             if self._pending and not _can_be_joined(self._pending[0][0], codes):
                 self._flush()
@@ -98,16 +98,16 @@ class LayerStream:
         self._with_moments = new if self._with_moments is None else self._with_moments.merge(new, self.examples)
 
     def _add_sample(self, codes: Codes, identities: Tensor) -> None:
-        if "sample" in self._failed:
+        if self._sample_refused:
             return
-        with self._unless_refused("sample"):
+        with self._unless_refused(ends_the_sample=True):
             if codes.mask is not None:
                 identities = identities[codes.mask.any(1).cpu()]
             new = Accumulator(0, codes.family, codes.fields[0].new_zeros(()))
             new = new.with_sample(codes, hash((self.seed, self._seen)), identities)
             self.examples = min(self.examples, max(2, pairwise.MAX_ELEMENTS // codes.fields[0][0].numel()))
             self._with_sample = new if self._with_sample is None else self._with_sample.merge(new, self.examples)
-        if "sample" in self._failed:
+        if self._sample_refused:
             self._with_sample = None
 
     def _add_pairwise_bounds(self, kept: Accumulator, uppers: dict[str, Mean], repeats: Repeats) -> Mean:
@@ -124,12 +124,12 @@ class LayerStream:
         return lower
 
     @contextmanager
-    def _unless_refused(self, *parts: str) -> Iterator[None]:
+    def _unless_refused(self, ends_the_sample: bool = False) -> Iterator[None]:
         try:
             yield
         except EstimatorError as reason:
             self._notes[str(reason)] = None
-            self._failed.update(parts)
+            self._sample_refused |= ends_the_sample
 
 
 def pairwise_means(kernel: Kernel, identities: Tensor | None) -> tuple[Mean, Mean]:
