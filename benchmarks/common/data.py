@@ -10,6 +10,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+CIFAR10N = "https://github.com/UCSC-REAL/cifar-10-100n/raw/main/data/CIFAR-10_human.pt"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM_FROZEN = 4
+
 
 @dataclass
 class Split:
@@ -100,21 +104,55 @@ def _cached(file: Path, build: Callable[[], dict[str, Split]]) -> dict[str, Spli
     return {name: Split(*pair) for name, pair in torch.load(file).items()}
 
 
-def resnet_features(folder: Path) -> dict[str, Split]:
-    """Pooled ResNet-18 features at 64 pixels of CIFAR-10 ("train", "test") and of MNIST ("foreign")."""
+def cifar10n(folder: Path) -> dict[str, Tensor]:
+    """People's labels for CIFAR-10's training images (Wei and others, 2022; CC BY-NC 4.0), by the name of each set."""
+    if (file := folder / "cifar10n.npz").exists():
+        labels = np.load(file)
+    else:
+        # The authors' file is a pickle of NumPy arrays, so it is opened with those types alone.
+        arrays = [(np._core.multiarray._reconstruct, "numpy.core.multiarray._reconstruct"), np.ndarray, np.dtype]
+        with torch.serialization.safe_globals([*arrays, np.dtypes.Int64DType]):
+            labels = torch.hub.load_state_dict_from_url(CIFAR10N, folder, weights_only=True)
+    return {name: torch.tensor(labels[name]).long() for name in labels}
+
+
+def resnet_maps(folder: Path) -> dict[str, Split]:
+    """What a pretrained ResNet-18 makes of CIFAR-10 at 96 pixels: the maps of `layer3`, and the pooled features."""
 
     def build() -> dict[str, Split]:
         import timm
 
-        backbone = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+        backbone = timm.create_model("resnet18.a1_in1k", pretrained=True, features_only=True).eval()
         train, test = images("cifar10", folder)
-        parts = {"train": train[:5000], "test": test[:3000], "foreign": images("mnist", folder)[1][:500]}
-        return {
-            name: part.map(lambda x: torch.cat([backbone(for_imagenet(b, 64)) for b in tqdm(x.split(100), "features")]))
-            for name, part in parts.items()
-        }
+        sets = {}
+        for name, part in {"train": train[:8000], "test": test[:3000]}.items():
+            stages = (backbone(for_imagenet(batch, 96)) for batch in tqdm(part.x.split(100), "features"))
+            maps, features = zip(*((each[3].half(), each[4].mean((2, 3))) for each in stages), strict=True)
+            sets[f"{name} maps"] = Split(torch.cat(maps), part.y)
+            sets[f"{name} features"] = Split(torch.cat(features), part.y)
+        return sets
 
-    return _cached(folder / "resnet18-features.pt", build)
+    return _cached(folder / "resnet18-maps.pt", build)
+
+
+def minilm_states(folder: Path) -> dict[str, Split]:
+    """SST-2 sentences, cut to 24 tokens, as they leave the fourth of MiniLM's six blocks. Padding is zero."""
+
+    def build() -> dict[str, Split]:
+        from transformers import AutoModel, AutoTokenizer
+
+        tokenize = AutoTokenizer.from_pretrained(MINILM)
+        backbone = AutoModel.from_pretrained(MINILM, num_hidden_layers=MINILM_FROZEN).eval()
+
+        def encode(sentences: list[str], labels: Tensor) -> Split:
+            ids = tokenize(sentences, padding=True, truncation=True, max_length=24, return_tensors="pt").input_ids
+            states = [backbone(each, attention_mask=each != 0).last_hidden_state for each in tqdm(ids.split(100))]
+            return Split((torch.cat(states) * (ids != 0)[..., None]).half(), labels)
+
+        sets = sst2(folder)
+        return {"train": encode(*(each[::2] for each in sets["train"])), "test": encode(*sets["test"])}
+
+    return _cached(folder / "minilm-states.pt", build)
 
 
 def distilbert_features(folder: Path) -> dict[str, Split]:

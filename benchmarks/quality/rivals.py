@@ -59,7 +59,36 @@ def add_dropout(task: Task, rate: float) -> None:
             stage.register_forward_hook(lambda stage, _, output: F.dropout(output, rate, stage.training))
 
 
-def mixup(x: Tensor, y: Tensor, classes: int, alpha: float) -> tuple[Tensor, Tensor]:
-    share = torch.distributions.Beta(alpha, alpha).sample().item()
-    soft = F.one_hot(y, classes).float().movedim(-1, 1)
-    return x.lerp(x.flip(0), share), soft.lerp(soft.flip(0), share)
+class Mixup:
+    """Mixes each batch with itself in reverse, and then the losses for the two labels."""
+
+    def __init__(self, alpha: float) -> None:
+        self.shares = torch.distributions.Beta(alpha, alpha)
+        self.share = 0.0
+
+    def inputs(self, x: Tensor) -> Tensor:
+        self.share = self.shares.sample().item()
+        return x.lerp(x.flip(0), self.share)
+
+    def loss(self, loss: Loss, logits: Tensor, y: Tensor) -> Tensor:
+        return (1 - self.share) * loss(logits, y) + self.share * loss(logits, y.flip(0))
+
+
+def generalized_cross_entropy(q: float) -> Loss:
+    """GCE, of Zhang and Sabuncu (2018): (1 − p^q) / q."""
+    return lambda logits, y: (-torch.expm1(-q * F.cross_entropy(logits, y, reduction="none")) / q).mean()
+
+
+class EarlyLearning:
+    """The term that ELR, of Liu and others (2020), adds: it holds each prediction to its own running mean."""
+
+    MOMENTUM = 0.7
+
+    def __init__(self, task: Task) -> None:
+        self.means = torch.zeros(len(task.train), task.classes)
+
+    def __call__(self, logits: Tensor, rows: Tensor) -> Tensor:
+        probs = logits.float().softmax(1).clamp(1e-4, 1 - 1e-4)
+        self.means = self.means.to(probs.device)
+        self.means[rows] = self.means[rows].lerp(F.normalize(probs.detach(), 1), 1 - self.MOMENTUM)
+        return (1 - (self.means[rows] * probs).sum(1)).log().mean()

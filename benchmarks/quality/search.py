@@ -1,41 +1,77 @@
-"""Tune a method on validation data, along a ladder of values."""
+"""Tune on validation data: first the learning rate, for plain training, and then each rival along its ladder."""
 
-from collections.abc import Callable
+import argparse
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from statistics import mean
 
-from ..common import Row
-from .methods import LADDERS, UNTUNED
+import torch
 
-# The seeds that a task is scored on, and how many of them its rivals are tuned on.
-SEEDS = {"resnet": 3, "recipe": 3, "minilm": 3}
-TUNING_SEEDS = {"resnet": 1, "recipe": 1, "minilm": 1, "convnet": 2, "segmenter": 2, "narrow": 2, "digit_convnet": 2}
-USUAL_SEEDS = 5
+from ..common import Results, Row
+from .methods import LADDERS, WITH_CHANNEL, cross_validate, fit
+from .tasks import FINE_TUNED, TASKS
 
-Run = Callable[..., Row]
-
-
-def methods_for(task: str) -> list[str]:
-    methods = ["plain", *LADDERS, *UNTUNED]
-    return [method for method in methods if (task, method) != ("minilm", "mixup")]  # Token ids cannot be mixed.
+LEARNING_RATES = 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1
+FIRST_LEARNING_RATE = 1e-3
+# The seeds that a task is scored on, and how many of them it is tuned on.
+SEEDS = 5, 2
+FINE_TUNING_SEEDS = 3, 1
 
 
-def best_value(run: Run, task: str, method: str) -> float:
-    """Walk the ladder until the best value has a worse one on each side, or the ladder ends."""
-    ladder, start = LADDERS[method]
-    seeds = range(TUNING_SEEDS.get(task, USUAL_SEEDS))
+def run(args: argparse.Namespace, task: str, method: str, value: float, lr: float, seed: int) -> Row:
+    torch.manual_seed(seed)
+    job = replace(TASKS[task](args.data, seed), lr=lr)
+    start = time.perf_counter()
+    if method == "cleanlab":
+        row = cross_validate(job, args.bf16, args.device)
+    else:
+        row = fit(job, method, value, args.bf16, args.device)
+    return {**row, "seconds": time.perf_counter() - start}
 
-    def validation_nll(at: int) -> float:
-        return mean(run(task=task, method=method, value=ladder[at], seed=seed)["validation"] for seed in seeds)
 
+def climb(ladder: Sequence[float], start: float, loss: Callable[[float], float]) -> float:
+    """Walk until the best value has a worse one on each side, or the ladder ends."""
     at = ladder.index(start)
     while True:
-        best = min(range(max(at - 1, 0), min(at + 2, len(ladder))), key=validation_nll)
+        best = min(range(max(at - 1, 0), min(at + 2, len(ladder))), key=lambda step: loss(ladder[step]))
         if best == at:
             return ladder[at]
         at = best
 
 
-def tuned_runs(run: Run, task: str, method: str) -> list[Row]:
-    """One run for each seed, at the method's best value if it has one."""
-    value = best_value(run, task, method) if method in LADDERS else 0.0
-    return [run(task=task, method=method, value=value, seed=seed) for seed in range(SEEDS.get(task, USUAL_SEEDS))]
+class Search:
+    """One task's runs. Those that are not stored yet are made when they are asked for."""
+
+    def __init__(self, args: argparse.Namespace, results: Results, task: str) -> None:
+        self.task = task
+        self.seeds, self.tuning_seeds = FINE_TUNING_SEEDS if task in FINE_TUNED else SEEDS
+        self._get = cache(partial(results.get, partial(run, args), task=task))
+
+    @cached_property
+    def lr(self) -> float:
+        return climb(LEARNING_RATES, FIRST_LEARNING_RATE, lambda lr: self._validation("plain", 0.0, lr))
+
+    def value(self, method: str) -> float:
+        rival = method.removesuffix(WITH_CHANNEL)
+        if rival not in LADDERS:
+            return 0.0
+        ladder, start = LADDERS[rival]
+        start = start if rival == method else self.value(rival)
+        return climb(ladder, start, lambda value: self._validation(method, value, self.lr))
+
+    def best(self, methods: Sequence[str]) -> str:
+        """The method that validates best, when each is tuned."""
+        return min(methods, key=lambda method: self._validation(method, self.value(method), self.lr))
+
+    def runs(self, method: str, value: float | None = None) -> list[Row]:
+        """One for each seed, at the tuned value unless one is given."""
+        value = self.value(method) if value is None else value
+        return [self._run(method, value, self.lr, seed) for seed in range(self.seeds)]
+
+    def _validation(self, method: str, value: float, lr: float) -> float:
+        return mean(self._run(method, value, lr, seed)["validation"] for seed in range(self.tuning_seeds))
+
+    def _run(self, method: str, value: float, lr: float, seed: int) -> Row:
+        return self._get(method=method, value=value, lr=lr, seed=seed)

@@ -1,21 +1,27 @@
-"""The tasks of the quality benchmark. Each builds its data and a fresh model for a seed."""
+"""The tasks of the two quality benchmarks. Each builds its data and a fresh model for a seed.
 
+A negative seed is for choosing mireg's defaults. Its test set is made of spare training examples.
+"""
+
+from collections import OrderedDict
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
 import timm
 import torch
-import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from sklearn.feature_extraction.text import CountVectorizer
 from torch import Tensor, nn
 
 from ..common import data
 from ..common.data import Split
 
-RANDOM_LABELS = 0.3
+SPARE = 3000  # The most examples that stand in for a test set.
+VOCABULARY = 2000
 
 
 @dataclass
@@ -25,19 +31,19 @@ class Task:
     train: Split
     validation: Split
     test: Split
-    foreign: Tensor | None = None  # Inputs from another distribution.
-    lr: float = 1e-3
+    lr: float = 1e-3  # For the scripts that do not search for one.
     epochs: int = 20
     batch_size: int = 64
     stages: str | None = None  # A pattern for the stages of a pretrained model.
-    weight_decay: float = 0.0
-    smoothing: float = 0.0
-    augmented: bool = False
+    wrong: Tensor | None = None  # Which training labels are wrong, if any are.
 
+
+Builder = Callable[[Path, int], Task]
 
 images = cache(data.images)
 covertype = cache(data.covertype)
-resnet_features = cache(data.resnet_features)
+resnet_maps = cache(data.resnet_maps)
+minilm_states = cache(data.minilm_states)
 distilbert_features = cache(data.distilbert_features)
 
 
@@ -51,159 +57,234 @@ def cnn(channels: tuple[int, ...], *widths: int) -> nn.Sequential:
     return nn.Sequential(*(module for stage in stages for module in stage), nn.Flatten(), *mlp(*widths))
 
 
-def with_random_labels(task: Task) -> Task:
-    def corrupt(split: Split) -> Split:
-        replaced = torch.rand(len(split)) < RANDOM_LABELS
-        return Split(split.x, torch.where(replaced, torch.randint_like(split.y, task.classes), split.y))
-
-    return replace(task, train=corrupt(task.train), validation=corrupt(task.validation), foreign=None)
+def _draw(pool: Split, test: Split, seed: int, size: int, validation: int) -> list[Split]:
+    *splits, spare = pool.draw(seed, size, validation, min(SPARE, len(pool) - size - validation))
+    return [*splits, spare if seed < 0 else test]
 
 
-def _mnist(folder: Path, seed: int, size: int) -> tuple[list[Split], Tensor]:
+def _mnist(folder: Path, seed: int, size: int) -> list[Split]:
     pool, test = images("mnist", folder)
-    splits = [split.map(lambda x: x / 255) for split in (*pool.draw(seed, size, 1000), test[:5000])]
-    grey_cifar = images("cifar10", folder)[1].x[:500, :, 2:30, 2:30].float().mean(1, keepdim=True) / 255
-    return splits, grey_cifar
+    return [split.map(lambda x: x / 255) for split in _draw(pool, test[:5000], seed, size, 1000)]
 
 
 def _covertype(folder: Path, seed: int, size: int, validation: int) -> list[Split]:
     rows = covertype(folder)
-    return data.standardize(*rows[:-10000].draw(seed, size, validation), rows[-10000:])
+    return data.standardize(*_draw(rows[:-10000], rows[-10000:], seed, size, validation))
+
+
+def _cifar(folder: Path, seed: int, pool: Split, test: Split, size: int, labels: str) -> dict:
+    """The fields of a task whose training and validation labels are one of CIFAR-10N's sets."""
+    given = data.cifar10n(folder)[labels]
+    numbered = Split(pool.x, torch.arange(len(pool)))
+    train, validation, spare = _draw(numbered, test, seed, size, min(size // 2, 1000))
+    return {
+        "train": Split(train.x, given[train.y]),
+        "validation": Split(validation.x, given[validation.y]),
+        "test": Split(spare.x, pool.y[spare.y]) if seed < 0 else test,
+        "wrong": None if labels == "clean_label" else given[train.y] != pool.y[train.y],
+    }
+
+
+def _corrupted(task: Task, share: float, to: Callable[[Tensor], Tensor]) -> Task:
+    def corrupt(split: Split) -> Split:
+        return Split(split.x, torch.where(torch.rand(len(split)) < share, to(split.y), split.y))
+
+    train = corrupt(task.train)
+    return replace(task, train=train, validation=corrupt(task.validation), wrong=train.y != task.train.y)
+
+
+def uniform(task: Task, share: float) -> Task:
+    """A share of the labels becomes any other class."""
+    return _corrupted(task, share, lambda y: (y + torch.randint_like(y, 1, task.classes)) % task.classes)
+
+
+def confused(task: Task, share: float, pairs: dict[int, int]) -> Task:
+    """A share of some classes' labels becomes a class that looks like it."""
+    table = torch.tensor([pairs.get(label, label) for label in range(task.classes)])
+    return _corrupted(task, share, lambda y: table[y])
 
 
 @cache
-def _pretrained(name: str) -> nn.Module:
+def _resnet18() -> nn.Module:
     with torch.random.fork_rng([]):  # The first run of a process must draw what later ones do.
-        return timm.create_model(name, pretrained=True)
-
-
-def _fine_tuning(folder: Path, seed: int, name: str, size: int, pixels: int, lr: float, stages: str) -> Task:
-    pool, test = images("cifar10", folder)
-    resize = partial(data.for_imagenet, size=pixels)
-    splits = [split.map(resize) for split in (*pool.draw(seed, size, size // 2), test[:2000])]
-    foreign = resize(images("mnist", folder)[1].x[:250])
-    model = deepcopy(_pretrained(name))
-    model.reset_classifier(10)
-    return Task(model, 10, *splits, foreign, lr, epochs=10, batch_size=64, stages=stages)
+        return timm.create_model("resnet18.a1_in1k", pretrained=True)
 
 
 def digits(folder: Path, seed: int, size: int = 1000) -> Task:
     """An MLP on 1,000 MNIST images."""
-    splits, foreign = _mnist(folder, seed, size)
-    flat = [split.map(lambda x: x.flatten(1)) for split in splits]
-    return Task(mlp(784, 256, 256, 10), 10, *flat, foreign.flatten(1), lr=2e-3, epochs=30)
-
-
-def noisy_digits(folder: Path, seed: int) -> Task:
-    """An MLP on 2,000 MNIST images, with 30% random training and validation labels."""
-    return replace(with_random_labels(digits(folder, seed, 2000)), epochs=20)
+    flat = [split.map(lambda x: x.flatten(1)) for split in _mnist(folder, seed, size)]
+    return Task(mlp(784, 256, 256, 10), 10, *flat, lr=3e-3, epochs=30 if size <= 1000 else 20)
 
 
 def forest(folder: Path, seed: int) -> Task:
     """An MLP on 2,000 rows of Covertype, whose classes are far from balanced."""
-    return Task(mlp(54, 256, 256, 7), 7, *_covertype(folder, seed, 2000, 1000), lr=5e-3, epochs=30)
-
-
-def noisy_forest(folder: Path, seed: int) -> Task:
-    """An MLP on 2,000 rows of Covertype, with 30% random training and validation labels."""
-    return with_random_labels(forest(folder, seed))
+    return Task(mlp(54, 256, 256, 7), 7, *_covertype(folder, seed, 2000, 1000), lr=3e-3, epochs=30)
 
 
 def plenty(folder: Path, seed: int) -> Task:
-    """A small MLP on 40,000 rows of Covertype, which does not overfit."""
-    return Task(mlp(54, 64, 64, 7), 7, *_covertype(folder, seed, 40000, 4000), lr=5e-3, epochs=10, batch_size=256)
+    """A small MLP on 40,000 rows of Covertype, which it underfits."""
+    return Task(mlp(54, 64, 64, 7), 7, *_covertype(folder, seed, 40000, 4000), lr=1e-2, epochs=10, batch_size=256)
 
 
-def convnet(folder: Path, seed: int) -> Task:
+def convnet(folder: Path, seed: int, labels: str = "clean_label") -> Task:
     """A small CNN on 2,000 CIFAR-10 images."""
     pool, test = images("cifar10", folder)
-    splits = [split.map(lambda x: x / 64 - 2) for split in (*pool.draw(seed, 2000, 1000), test[:4000])]
-    return Task(cnn((3, 16, 32, 64), 1024, 128, 10), 10, *splits, lr=2e-3, epochs=15)
+    fields = _cifar(folder, seed, pool, test[:4000], 2000, labels)
+    fields.update({name: fields[name].map(lambda x: x / 64 - 2) for name in ("train", "validation", "test")})
+    return Task(cnn((3, 16, 32, 64), 1024, 128, 10), 10, **fields, lr=3e-3, epochs=15)
 
 
-def digit_convnet(folder: Path, seed: int) -> Task:
+def digit_convnet(folder: Path, seed: int, size: int = 500) -> Task:
     """A small CNN on 500 MNIST images."""
-    splits, foreign = _mnist(folder, seed, 500)
-    return Task(cnn((1, 16, 32), 32 * 7 * 7, 64, 10), 10, *splits, foreign, lr=3e-3, epochs=20, batch_size=32)
-
-
-def segmenter(folder: Path, seed: int) -> Task:
-    """Three convolutions that label each pixel of 300 noisy MNIST images as background, edge or stroke."""
-
-    def pixels(split: Split) -> Split:
-        ink = split.x / 255
-        return Split(
-            ink + 0.3 * torch.randn(ink.shape), torch.bucketize(ink[:, 0].contiguous(), torch.tensor([0.1, 0.7]))
-        )
-
-    pool, test = images("mnist", folder)
-    layers = nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 3, 1)
-    splits = map(pixels, (*pool.draw(seed, 300, 50), test[:300]))
-    return Task(nn.Sequential(*layers), 3, *splits, lr=1e-2, epochs=10, batch_size=16)
+    model = cnn((1, 16, 32), 32 * 7 * 7, 64, 10)
+    return Task(model, 10, *_mnist(folder, seed, size), lr=3e-3, epochs=20, batch_size=32)
 
 
 def frozen(folder: Path, seed: int) -> Task:
     """A linear head on a frozen ResNet-18, with 1,000 CIFAR-10 images."""
-    sets = resnet_features(folder)
-    return Task(mlp(512, 10), 10, *sets["train"].draw(seed, 1000, 1000), sets["test"], sets["foreign"].x, 1e-2, 30)
+    sets = resnet_maps(folder)
+    splits = _draw(sets["train features"], sets["test features"], seed, 1000, 1000)
+    return Task(mlp(512, 10), 10, *splits, lr=1e-2, epochs=30)
+
+
+def _on_features(folder: Path, seed: int, labels: str) -> Task:
+    sets = resnet_maps(folder)
+    fields = _cifar(folder, seed, sets["train features"], sets["test features"], 4000, labels)
+    return Task(mlp(512, 256, 10), 10, **fields, epochs=15)
 
 
 def sentiment(folder: Path, seed: int) -> Task:
-    """An MLP on frozen DistilBERT features of 2,000 SST-2 sentences."""
+    """An MLP on frozen DistilBERT features of 1,500 SST-2 sentences."""
     sets = distilbert_features(folder)
-    splits = data.standardize(*sets["train"].draw(seed, 2000), sets["dev"], sets["test"])
+    train, spare = sets["train"].draw(seed, 1500, 800)
+    splits = data.standardize(train, sets["dev"], spare if seed < 0 else sets["test"])
     return Task(mlp(768, 256, 2), 2, *splits, epochs=10)
 
 
-def narrow(folder: Path, seed: int) -> Task:
-    """timm's tiny `test_resnet`, fine-tuned on 1,000 CIFAR-10 images, which it cannot fit."""
-    return _fine_tuning(folder, seed, "test_resnet.r160_in1k", 1000, 32, 3e-3, "layer*")
+def layer4(folder: Path, seed: int, labels: str = "clean_label") -> Task:
+    """ResNet-18's `layer4`, fine-tuned on 1,000 CIFAR-10 images at 96 pixels."""
+    sets = resnet_maps(folder)
+    fields = _cifar(folder, seed, sets["train maps"], sets["test maps"][:2000], 1000, labels)
+    fields.update({name: fields[name].map(Tensor.float) for name in ("train", "validation", "test")})
+    parts = OrderedDict(layer4=deepcopy(_resnet18().layer4), pool=_resnet18().global_pool, fc=nn.Linear(512, 10))
+    return Task(nn.Sequential(parts), 10, **fields, epochs=8, stages="layer4.*")
 
 
-def resnet(folder: Path, seed: int) -> Task:
-    """ResNet-18, fine-tuned on 500 CIFAR-10 images."""
-    return _fine_tuning(folder, seed, "resnet18.a1_in1k", 500, 32, 3e-3, "layer*")
+def digits_30(folder: Path, seed: int) -> Task:
+    """An MLP on 2,000 MNIST images, 30% wrong at random."""
+    return uniform(digits(folder, seed, 2000), 0.3)
 
 
-def recipe(folder: Path, seed: int) -> Task:
-    """MobileNetV3-Small, fine-tuned on 500 CIFAR-10 images with crops, flips, weight decay and label smoothing."""
-    task = _fine_tuning(folder, seed, "mobilenetv3_small_100.lamb_in1k", 500, 64, 1e-3, "blocks.*")
-    return replace(task, batch_size=32, weight_decay=0.05, smoothing=0.1, augmented=True)
+def digits_pairs(folder: Path, seed: int) -> Task:
+    """An MLP on 2,000 MNIST images, with 40% of five digits taken for a similar one."""
+    return confused(digits(folder, seed, 2000), 0.4, {2: 7, 3: 8, 5: 6, 6: 5, 7: 1})
 
 
-class _Sentences(nn.Module):
-    """A transformers classifier that takes padded token ids, and returns logits."""
+def forest_30(folder: Path, seed: int) -> Task:
+    """An MLP on 2,000 rows of Covertype, 30% wrong at random."""
+    return uniform(forest(folder, seed), 0.3)
 
-    def __init__(self, net: nn.Module) -> None:
+
+def forest_pairs(folder: Path, seed: int) -> Task:
+    """An MLP on 2,000 rows of Covertype, with 25% of four classes taken for a neighbour."""
+    return confused(forest(folder, seed), 0.25, {0: 1, 1: 0, 2: 5, 5: 2})
+
+
+def features_9(folder: Path, seed: int) -> Task:
+    """An MLP on ResNet-18's features of 4,000 CIFAR-10 images, with people's labels, 9% wrong."""
+    return _on_features(folder, seed, "aggre_label")
+
+
+def features_17(folder: Path, seed: int) -> Task:
+    """An MLP on ResNet-18's features of 4,000 CIFAR-10 images, with people's labels, 17% wrong."""
+    return _on_features(folder, seed, "random_label1")
+
+
+def features_40(folder: Path, seed: int) -> Task:
+    """An MLP on ResNet-18's features of 4,000 CIFAR-10 images, with people's labels, 40% wrong."""
+    return _on_features(folder, seed, "worse_label")
+
+
+def convnet_17(folder: Path, seed: int) -> Task:
+    """A small CNN on 2,000 CIFAR-10 images, with people's labels, 17% wrong."""
+    return convnet(folder, seed, "random_label2")
+
+
+def digit_convnet_40(folder: Path, seed: int) -> Task:
+    """A small CNN on 1,000 MNIST images, 40% wrong at random."""
+    return uniform(digit_convnet(folder, seed, 1000), 0.4)
+
+
+def sentiment_20(folder: Path, seed: int) -> Task:
+    """An MLP on frozen DistilBERT features of 1,500 SST-2 sentences, 20% flipped."""
+    return uniform(sentiment(folder, seed), 0.2)
+
+
+@cache
+def _word_counts(folder: Path) -> dict[str, Split]:
+    sets = data.sst2(folder)
+    words = CountVectorizer(max_features=VOCABULARY, binary=True).fit(sets["train"][0])
+    return {name: Split(torch.tensor(words.transform(x).toarray()).float(), y) for name, (x, y) in sets.items()}
+
+
+def words_20(folder: Path, seed: int) -> Task:
+    """An MLP from scratch on the words of 5,000 SST-2 sentences, 20% flipped."""
+    sets = _word_counts(folder)
+    splits = _draw(sets["train"], sets["test"], seed, 5000, 1000)
+    return uniform(Task(mlp(VOCABULARY, 64, 2), 2, *splits, epochs=10), 0.2)
+
+
+def resnet_30(folder: Path, seed: int) -> Task:
+    """All of ResNet-18, fine-tuned for 160 steps on 500 of scikit-learn's digits, 30% wrong at random."""
+    x, y = map(torch.tensor, load_digits(return_X_y=True))
+    pool = Split(data.for_imagenet(x.float().view(-1, 1, 8, 8) * 255 / 16, 32), y)
+    model = deepcopy(_resnet18())
+    model.reset_classifier(10)
+    splits = pool.draw(seed, 500, 300, len(pool) - 800)
+    return uniform(Task(model, 10, *splits, lr=3e-3, epochs=10, batch_size=32, stages="layer*"), 0.3)
+
+
+def layer4_40(folder: Path, seed: int) -> Task:
+    """ResNet-18's `layer4`, fine-tuned on 1,000 CIFAR-10 images at 96 pixels, with people's labels, 40% wrong."""
+    return layer4(folder, seed, "worse_label")
+
+
+class _Embedded(nn.Module):
+    def forward(self, inputs_embeds: Tensor, **_: object) -> Tensor:
+        return inputs_embeds
+
+
+class _UpperBlocks(nn.Module):
+    """MiniLM's last blocks and a new head. It takes the states of the earlier blocks, and returns logits."""
+
+    def __init__(self) -> None:
+        from transformers import AutoModelForSequenceClassification
+
         super().__init__()
-        self.net = net
+        self.net = AutoModelForSequenceClassification.from_pretrained(data.MINILM)
+        self.net.bert.embeddings = _Embedded()
+        self.net.bert.encoder.layer = self.net.bert.encoder.layer[data.MINILM_FROZEN :]
 
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.net(ids, attention_mask=ids != 0).logits
-
-
-def minilm(folder: Path, seed: int) -> Task:
-    """MiniLM, fine-tuned on 320 SST-2 sentences that are cut to 24 tokens."""
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    tokenize = partial(AutoTokenizer.from_pretrained(name), padding=True, truncation=True, max_length=24)
-    sets = {part: Split(torch.tensor(tokenize(x).input_ids), y) for part, (x, y) in data.sst2(folder).items()}
-    model = _Sentences(AutoModelForSequenceClassification.from_pretrained(name))
-    splits = *sets["train"].draw(seed, 320, 200), sets["test"][:1000]
-    return Task(model, 2, *splits, lr=1e-4, epochs=6, batch_size=32, stages="net.bert.encoder.layer.*")
+    def forward(self, states: Tensor) -> Tensor:
+        return self.net(inputs_embeds=states, attention_mask=states.any(-1)).logits
 
 
-def crop_and_flip(x: Tensor, margin: int = 6) -> Tensor:
-    size = x.shape[-1]
-    padded = F.pad(x, (margin,) * 4, mode="reflect")
-    corners = torch.randint(2 * margin + 1, (len(x), 2)).tolist()
-    crops = [image[:, top : top + size, left : left + size] for image, (top, left) in zip(padded, corners, strict=True)]
-    return torch.stack([crop.flip(-1) if torch.rand(()) < 0.5 else crop for crop in crops])
+def minilm_20(folder: Path, seed: int) -> Task:
+    """MiniLM's last two blocks, fine-tuned on 1,000 SST-2 sentences, 20% flipped."""
+    sets = minilm_states(folder)
+    splits = [split.map(Tensor.float) for split in _draw(sets["train"], sets["test"], seed, 1000, 500)]
+    task = Task(_UpperBlocks(), 2, *splits, lr=3e-4, epochs=5, batch_size=32, stages="net.bert.encoder.layer.*")
+    return uniform(task, 0.2)
 
 
-Builder = Callable[[Path, int], Task]
-# mireg's defaults are chosen on the first group. The second has no part in that.
-DEVELOPMENT: list[Builder] = [digits, noisy_digits, forest, convnet, segmenter, narrow, resnet, plenty]
-HELD_OUT: list[Builder] = [frozen, sentiment, noisy_forest, digit_convnet, recipe, minilm]
-TASKS = {builder.__name__: builder for builder in DEVELOPMENT + HELD_OUT}
+# mireg's defaults are chosen on the development tasks. The held-out ones have no part in that.
+RIGHT_LABELS: dict[str, list[Builder]] = {
+    "development": [digits, forest, convnet, plenty],
+    "held out": [frozen, sentiment, digit_convnet, layer4],
+}
+WRONG_LABELS: dict[str, list[Builder]] = {
+    "development": [digits_30, digits_pairs, forest_30, features_9, features_40, sentiment_20, resnet_30],
+    "held out": [features_17, convnet_17, digit_convnet_40, forest_pairs, words_20, layer4_40, minilm_20],
+}
+TASKS = {each.__name__: each for tasks in (RIGHT_LABELS, WRONG_LABELS) for half in tasks.values() for each in half}
+FINE_TUNED = "layer4", "resnet_30", "layer4_40", "minilm_20"
