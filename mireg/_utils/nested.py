@@ -46,11 +46,11 @@ def like_sequence(sequence: Any, items: list[Any]) -> Any:
 
 
 def logits_of(output: Any) -> Tensor:
-    """The entry named "logits", or else the first tensor that is not a scalar loss."""
-    if isinstance(output, Tensor) and output.ndim:
+    """The entry named "logits", or else the first tensor that is not a scalar loss, or else the first."""
+    if isinstance(output, Tensor):
         return output
     named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    for tensor in tensors(output if named is None else named):
-        if tensor.ndim:
-            return tensor
+    found = list(tensors(output if named is None else named))
+    for tensor in [each for each in found if each.ndim] or found:
+        return tensor
     raise TypeError(f"Expected the model's output, with a batch of logits in it, got {type(output).__name__}.")

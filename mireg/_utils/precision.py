@@ -56,6 +56,12 @@ def without_narrowing(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor],
     return move
 
 
+def at_least_float32(convert: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Apply one of `nn.Module._apply`'s conversions, with float32 in place of 16 bits."""
+    converted = convert(x)
+    return converted if converted.itemsize >= torch.float32.itemsize else x.to(converted.device, torch.float32)
+
+
 def as_float64(values: Any) -> Tensor:
     """Numbers, tensors on any device, or nested lists of either, as one tensor on the CPU."""
     if isinstance(values, Tensor):

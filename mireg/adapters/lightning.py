@@ -18,7 +18,7 @@ class InformationCallback(Callback):
     it logs the last two for that stage as well. It steps the schedule after each optimizer step and each validation.
 
     Args:
-        monitor: The logged validation loss that `AutoBeta` follows. It must not include the penalty. With several
+        monitor: The logged validation loss that `AutoBeta` follows. With several
             loaders, names end as Lightning's do, such as "val_task_loss/dataloader_idx_0".
 
     Examples:
@@ -31,7 +31,7 @@ class InformationCallback(Callback):
         self.monitor = monitor
         self._criterion: InformationPenalty | None = None
         self._global_step = 0
-        self._rate_before: Tensor | None = None
+        self._before: object = None
         self._sums: dict[int, Tensor] = {}  # By loader: nats, examples, loss and terms.
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -43,7 +43,7 @@ class InformationCallback(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         criterion = self._find(pl_module)
-        if criterion.rate is not self._rate_before:
+        if criterion.latest is not self._before:
             means = {"train_information": criterion.rate, "train_task_loss": criterion.task_loss}
             logs = {name: mean for name, mean in means.items() if mean is not None}
             pl_module.log_dict(logs, on_step=True, on_epoch=True, sync_dist=True, batch_size=1)
@@ -66,14 +66,16 @@ class InformationCallback(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         criterion = self._find(pl_module)
-        if criterion.rate is None or criterion.rate is self._rate_before:
+        if criterion.latest is self._before:
             return
-        examples, terms = (torch.zeros_like(criterion.rate) + count for count in criterion.counts)
+        zero = torch.zeros((), dtype=torch.float32, device=pl_module.device)
+        examples, terms = (zero + count for count in criterion.counts)
+        nats = zero if criterion.rate is None else criterion.rate * examples
         if criterion.task_loss is None:
             loss = terms = torch.zeros_like(terms)
         else:
             loss = (criterion.task_loss * terms).where(terms > 0, 0)  # A batch with no label has a mean of NaN.
-        sums = torch.stack([criterion.rate * examples, examples, loss, terms])
+        sums = torch.stack([nats, examples, loss, terms])
         self._sums[dataloader_idx] = self._sums.get(dataloader_idx, 0) + sums
 
     on_test_batch_start = on_validation_batch_start
@@ -99,7 +101,7 @@ class InformationCallback(Callback):
             criterion.step(trainer.callback_metrics[self.monitor])
 
     def _start_batch(self, module: LightningModule) -> None:
-        self._rate_before = self._find(module).rate  # A step that calls the criterion replaces it.
+        self._before = self._find(module).latest  # A step that calls the criterion replaces it.
 
     def _log_means(self, trainer: Trainer, module: LightningModule, stage: str, loaders: int) -> None:
         for loader in range(loaders):

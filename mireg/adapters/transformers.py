@@ -1,8 +1,8 @@
 """Train with transformers' `Trainer`, and reload what `save_pretrained` wrote."""
 
-import threading
+import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -10,24 +10,24 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import Trainer, TrainerCallback, modeling_utils
+from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
-from transformers.utils import find_adapter_config_file
+from transformers.utils import cached_file, find_adapter_config_file
 
 from ..attaching import track
 from ..attaching.checkpoint import descriptions, restore
 from ..attaching.placing import placing
 from ..metrics import MutualInformation
 from ..penalties import AutoBeta, InformationPenalty
+from ..penalties.finding import DATA_PARALLEL
 from ..penalties.penalty import Beta
 from ..rates.hosts import counted_labels, is_transformers_model
-from ..rates.tracker import DATA_PARALLEL
 from ._hub import download_options
 
 __all__ = ["InformationTrainer", "from_pretrained"]
 
 _STATE = "information_penalty.pt"
-_resolving = threading.Lock()
+_FORMATS = ("model", "safetensors"), ("pytorch_model", "bin")
 
 
 class InformationTrainer(Trainer):
@@ -197,10 +197,9 @@ def from_pretrained(model_class: Any, name: str | Path, **kwargs: Any) -> Any:
     where = download_options(kwargs)
     if name is not None and find_adapter_config_file(str(name), **where) is not None:
         return _with_an_adapter(model_class, name, where, kwargs)
-    with _files_resolved() as files:
-        loaded = model_class.from_pretrained(name, **kwargs)
+    loaded = model_class.from_pretrained(name, **kwargs)
     model = loaded[0] if kwargs.get("output_loading_info") else loaded
-    state = kwargs.get("state_dict") or _bottleneck_tensors(files)
+    state = kwargs.get("state_dict") or _bottleneck_tensors(_weight_files(str(name), where, kwargs))
     if not descriptions(state):
         raise ValueError(f"{name} was saved without a bottleneck. Load it as usual, and call `mireg.attach`.")
     with placing(model) as place:
@@ -226,25 +225,23 @@ def _with_an_adapter(model_class: Any, name: str | Path, where: dict[str, Any], 
     return peft.from_pretrained(model_class.from_pretrained(base, **for_the_base), name, **where)
 
 
-@contextmanager
-def _files_resolved() -> Iterator[list[str]]:
-    """List the weight files that transformers settles on. It has no public way to ask, and many rules."""
-    files: list[str] = []
+def _weight_files(name: str, where: dict[str, Any], kwargs: dict[str, Any]) -> list[str]:
+    """The files with bottlenecks in them, of the first format that transformers would load."""
 
-    def resolve_and_note(*args: Any, **kwargs: Any) -> Any:
-        resolved = resolve(*args, **kwargs)
-        if threading.get_ident() == caller:
-            files.extend(resolved[0] or ())
-        return resolved
+    def find(file: str) -> str | None:
+        with suppress(OSError):
+            return cached_file(name, file, **where)
+        return None
 
-    caller = threading.get_ident()
-    with _resolving:
-        resolve = modeling_utils._get_resolved_checkpoint_files
-        modeling_utils._get_resolved_checkpoint_files = resolve_and_note
-        try:
-            yield files
-        finally:
-            modeling_utils._get_resolved_checkpoint_files = resolve
+    formats = {True: _FORMATS[:1], False: _FORMATS[1:], None: _FORMATS}[kwargs.get("use_safetensors")]
+    variant = f".{kwargs['variant']}" if kwargs.get("variant") else ""
+    for stem, ending in formats:
+        if (whole := find(f"{stem}{variant}.{ending}")) is not None:
+            return [whole]
+        if (index := find(f"{stem}.{ending}.index{variant}.json")) is not None:
+            shards = json.loads(Path(index).read_text(encoding="utf-8"))["weight_map"]
+            return list(filter(None, map(find, {file for key, file in shards.items() if "bottleneck" in key})))
+    return []
 
 
 def _bottleneck_tensors(files: list[str]) -> dict[str, Tensor]:
@@ -256,6 +253,6 @@ def _bottleneck_tensors(files: list[str]) -> dict[str, Tensor]:
                 state.update({key: weights.get_tensor(key) for key in keys if "bottleneck" in key})
         elif file.endswith(".bin"):
             state.update(
-                {key: value for key, value in modeling_utils.load_state_dict(file).items() if "bottleneck" in key}
+                {key: value for key, value in torch.load(file, "cpu", weights_only=True).items() if "bottleneck" in key}
             )
     return state

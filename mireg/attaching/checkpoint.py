@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from ..layers import StochasticBottleneck
-from ..layers.base import read_description
+from ..layers.description import KEY, check_alike, decode
 from .placing import KINDS, Kind, build_parts, placing
 from .sites import Site
 from .tracking import Model, bottlenecks, track
 
-_SUFFIX = "._extra_state"
+_SUFFIX = f".{KEY}"
 
 
 def load(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
@@ -31,7 +31,7 @@ def load(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
         restore(model, state_dict, place)
         _check_fit(model.state_dict(), state_dict)
         for name, layer in bottlenecks(model).items():
-            layer.set_extra_state(state_dict[(name + _SUFFIX).lstrip(".")])  # It refuses another kind of layer.
+            check_alike(name, state_dict[(name + _SUFFIX).lstrip(".")], layer.attachment)
     model.load_state_dict(state_dict)
     return track(model) if bottlenecks(model) else model
 
@@ -40,7 +40,7 @@ def descriptions(state_dict: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """How each attached layer was made, by its name in the checkpoint."""
     names = [key.removesuffix(_SUFFIX) for key in state_dict if key.endswith(_SUFFIX)]
     names = [name for name in names if name.rpartition(".")[2].startswith("bottleneck")]
-    return {name: found for name in names if (found := read_description(state_dict[name + _SUFFIX]))}
+    return {name: found for name in names if (found := decode(state_dict[name + _SUFFIX]))}
 
 
 def restore(model: nn.Module, state_dict: Mapping[str, Any], place: Callable[..., list[str]]) -> dict[str, str]:
@@ -88,7 +88,7 @@ def _check_description(name: str, kind: Kind, options: dict[str, Any], state_dic
     for suffix, part in parts.items():
         for key, described in part.state_dict().items():
             saved = state_dict.get(f"{name}{suffix}.{key}")
-            if not described.is_meta:
+            if key == KEY:
                 continue
             if saved is None or saved.shape != described.shape or (saved.numel() > 1 and 0 in saved.stride()):
                 raise ValueError(
@@ -100,7 +100,7 @@ def _check_description(name: str, kind: Kind, options: dict[str, Any], state_dic
 
 def _check_fit(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
     """`load_state_dict` finds the same faults, but only after it has overwritten the weights that fit."""
-    shared = [key for key in ours if key in theirs and not key.endswith("_extra_state")]
+    shared = [key for key in ours if key in theirs and not key.endswith(KEY)]
     faults = {
         "missing": [key for key in ours if key not in theirs and not key.endswith("num_batches_tracked")],
         "unexpected": [key for key in theirs if key not in ours],

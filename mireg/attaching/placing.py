@@ -148,10 +148,10 @@ def _place(model: nn.Module, site: Site, kind: Kind, options: Mapping[str, Any])
         key += "_"
     parts = build_parts(kind, options)
     device, dtype = _device_and_dtype(model, site.name)
-    for part in parts.values():
-        part.train(module.training).to(device, dtype)
     hook = Hook(join(host_name, key), MAP in parts, module)
     _describe(parts[""], site, hook, kind, options)
+    for part in parts.values():
+        part.train(module.training).to(device, dtype)
     for suffix, part in parts.items():
         host.add_module(key + suffix, part)
     if site.side == "before":
@@ -167,13 +167,13 @@ def _describe(layer: Any, site: Site, hook: Hook, kind: Kind, options: Mapping[s
     parameters = inspect.signature(class_of(kind)).parameters
     defaults = {name: each.default for name, each in parameters.items() if isinstance(each.default, (str, int, float))}
     name = lora.stock_name(site.name)
-    layer.at_head = site.head
-    layer.attachment = {
+    attachment = {
         "kind": kind if isinstance(kind, str) else kind.__qualname__,
         "options": json.loads(json.dumps({**defaults, **options})),
         "site": {"name": name, "side": site.side, "head": site.head},
         "path": join(name, hook.path),
     }
+    layer.describe(attachment)
 
 
 def _device_and_dtype(model: nn.Module, name: str) -> tuple[torch.device, torch.dtype]:

@@ -11,13 +11,12 @@ from .._utils import checks
 from .._utils.loaders import IGNORE_INDEX, Unpack, read
 from .._utils.precision import in_float64
 from ..estimators import pairwise
-from ..estimators.codes import Codes
+from ..estimators.codes import Codes, only_call
 from ..estimators.kernels import kernel_for
 from ..inference.draws import draw
-from ..inference.meaning import OutputWatch, meaning_of
+from ..inference.meaning import head_scores, meaning_of
 from ..inference.sampling import observing
-from ..metrics.information import only_charges
-from ..rates.reading import Reading
+from ..rates import reading
 
 
 def risk(model: nn.Module, loader: Iterable[Any], *, samples: int = 32, unpack: Unpack | None = None) -> float:
@@ -80,7 +79,7 @@ def decoder_efficiency(
     rows = []
     with observing(model):
         for losses, target, output in _losses(model, loader, samples, unpack):
-            codes = Codes.charged(only_charges(Reading(output))[0], len(target))
+            codes = Codes.of_a_call(only_call(reading.read(output).calls), len(target))
             values = in_float64(codes.by_example())
             pairwise.check_size(examples, values.shape[2])
             if target.ndim != 1 or (target < 0).any():
@@ -103,9 +102,9 @@ def _losses(
     for args, kwargs, target in read(model, loader, unpack):
         if target is None or target.is_floating_point():
             raise ValueError("The loader must give class indices: as (inputs, targets) pairs, or under 'labels'.")
-        watch = OutputWatch()
-        draws = list(draw(model, args, kwargs, samples, watch))
-        meaning = meaning_of(model, draws[0].as_returned, watch)
+        with head_scores(model) as heads:
+            draws = list(draw(model, args, kwargs, samples))
+        meaning = meaning_of(model, draws[0].as_returned, heads)
         if meaning.task not in ("multiclass", "binary"):
             raise ValueError(f"The risk is a cross-entropy over classes, and this model's task is {meaning.task}.")
         logits = meaning.logits(torch.cat([each.stacked for each in draws])).movedim(-1, 1)

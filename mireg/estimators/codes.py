@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Distribution, Independent, LogNormal, Normal
 
 from ..layers.lognormal import SignedLogNormal, SignedPosterior
-from ..rates.reading import Charge
+from ..rates.reading import MaskedCall
 
 
 class Family(IntEnum):
@@ -51,12 +51,12 @@ class Codes(NamedTuple):
 
     @staticmethod
     @torch.no_grad()
-    def charged(charge: Charge, examples: int) -> "Codes":
-        family, fields = _fields(charge.call.distribution())
+    def of_a_call(masked: MaskedCall, examples: int) -> "Codes":
+        family, fields = _fields(masked.call.distribution())
         grouped = tuple(
-            charge.by_example(field.detach(), examples, trailing=1) for field in torch.broadcast_tensors(*fields)
+            masked.by_example(field.detach(), examples, trailing=1) for field in torch.broadcast_tensors(*fields)
         )
-        return Codes(family, grouped, None if charge.mask is None else charge.by_example(charge.mask, examples))
+        return Codes(family, grouped, None if masked.mask is None else masked.by_example(masked.mask, examples))
 
     @property
     def examples(self) -> int:
@@ -65,6 +65,15 @@ class Codes(NamedTuple):
     @property
     def units(self) -> int:
         return self.fields[0].shape[-1]
+
+    def draw(self, generator: torch.Generator) -> Tensor:
+        """A code for each position. A log-normal one is given by its logarithm."""
+        first = self.fields[0]
+        if self.family == Family.BERNOULLI:
+            return torch.bernoulli(first.sigmoid(), generator=generator)
+        noise = torch.randn(first.shape, generator=generator, device=first.device, dtype=first.dtype)
+        normal = first + self.fields[1] * noise
+        return normal if self.family == Family.NORMAL else self.fields[2] * normal.exp()
 
     def by_example(self) -> Tensor:
         """All the positions of each example that counts as one wide code, of shape (examples, fields, units)."""
@@ -77,6 +86,16 @@ class Codes(NamedTuple):
             raise EstimatorError('Pairwise estimators need codes of one length. Use "covariance" or "marginal".')
         length = int(lengths[0]) if len(lengths) else 0
         return values.transpose(1, 2)[self.mask].unflatten(0, (len(lengths), length)).transpose(1, 2).flatten(2)
+
+
+def only_call(calls: list[MaskedCall]) -> MaskedCall:
+    if len(calls) > 1:
+        names = [each.call.layer.name for each in calls]
+        raise EstimatorError(
+            f"This estimator takes one call of one layer, and the forward ran {names}. Choose one with `layer=`, "
+            'use `mireg.measure` for each in turn, or use the "kl" estimator for the total.'
+        )
+    return calls[0]
 
 
 def _fields(posterior: Distribution) -> tuple[Family, list[Tensor]]:

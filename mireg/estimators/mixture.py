@@ -9,7 +9,6 @@ import math
 import torch
 from torch import Tensor
 
-_FOLDS = 6
 _SCORED = 2048  # The most examples that get a term. All of them serve as neighbours.
 _LEAST_EXAMPLES = 200
 _FLOAT32_LIMIT = 1e4  # Squared distances below this are rounded by about 0.001 nats.
@@ -20,7 +19,7 @@ _UNEXPLAINED = 0.3  # The share of the neighbours' variance that is also allowed
 _SCALE_STEPS = 3
 
 
-def upper_terms(values: Tensor, identities: Tensor, seed: int) -> Tensor | None:
+def upper_terms(values: Tensor, folds: Tensor, seed: int) -> Tensor | None:
     """log q(u|x) − log r(u) for each example, from normal posteriors of shape (examples, 2, units)."""
     loc, scale = values.unbind(1)
     # Centred and in units of the noise, so that the expanded squares do not cancel.
@@ -28,12 +27,11 @@ def upper_terms(values: Tensor, identities: Tensor, seed: int) -> Tensor | None:
     loc = (loc - loc.mean(0)) / unit
     scale = scale / unit
     farthest = (loc / scale.amin(1, keepdim=True)).square().sum(1).max()
-    if farthest < _FLOAT32_LIMIT and torch.get_float32_matmul_precision() == "highest":
+    if farthest < _FLOAT32_LIMIT and _float32_products_are_exact(loc):
         loc, scale = loc.float(), scale.float()
     noise = torch.randn(loc[:_SCORED].shape, generator=torch.Generator("cpu").manual_seed(seed), device="cpu").to(loc)
     codes = loc[:_SCORED] + scale[:_SCORED] * noise
     own = -0.5 * noise.square().sum(1) - scale[:_SCORED].log().sum(1)
-    folds = (identities % _FOLDS).to(loc.device)
     terms = []
     for fold in folds[:_SCORED].unique():
         others = folds != fold
@@ -78,3 +76,10 @@ def _local_gaussians(codes: Tensor, loc: Tensor, scale: Tensor) -> tuple[Tensor,
     plain = codes.square() @ precision.T - 2 * codes @ (mean * precision).T + (mean.square() * precision).sum(1)
     log_dets = diagonal.log().sum(1) + 2 * root.diagonal(dim1=1, dim2=2).log().sum(1)
     return plain - along.square_().sum(2), log_dets
+
+
+def _float32_products_are_exact(values: Tensor) -> bool:
+    """A trial, because torch has several settings that make them coarser, such as TF32."""
+    rows = values[:64]
+    exact = rows @ rows.T
+    return bool((rows.float() @ rows.float().T - exact).abs().max() <= 1e-5 * exact.abs().max())

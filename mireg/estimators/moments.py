@@ -8,7 +8,6 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._utils.precision import in_float64, no_autocast, widest_float
@@ -45,9 +44,9 @@ class Moments(NamedTuple):
         dtype = widest_float(codes.fields[0].device)
         columns = [column.flatten(0, 1).to(dtype) for column in _columns(codes)]
         first = columns[0]
-        membership = (
-            first.new_ones(1, codes.examples) if folds is None else F.one_hot(folds, FOLDS).T.to(dtype).to(first.device)
-        )
+        membership = first.new_ones(1, codes.examples)
+        if folds is not None:
+            membership = (folds.to(first.device) == torch.arange(FOLDS, device=first.device)[:, None]).to(dtype)
         weights = membership[:, :, None].expand(-1, -1, codes.fields[0].shape[1])
         if codes.mask is not None:
             weights = weights * codes.mask
@@ -59,7 +58,8 @@ class Moments(NamedTuple):
             means = torch.stack([weights @ column for column in columns], 1) / positions.clamp_min(1)[:, None, None]
             centred = columns[0] - weights.T @ means[:, 0]
             if full:
-                scatter = torch.stack([rows.T @ rows for rows in (centred[fold > 0] for fold in weights)])
+                by_fold = [centred * weights.T] if folds is None else [centred[fold > 0] for fold in weights]
+                scatter = torch.stack([rows.T @ rows for rows in by_fold])
             else:
                 scatter = weights @ centred.square_()
         return Moments(codes.family, examples, positions, means, scatter)
@@ -159,9 +159,14 @@ class Moments(NamedTuple):
     def marginal_by_fold(self) -> Tensor:
         """Each fold's nats under the factorized prior of the others."""
         diagonal = self.diagonal()
+        return torch.stack(
+            [diagonal.fold(at).divergences(prior).sum() for at, prior in enumerate(self.priors_by_fold())]
+        )
+
+    def priors_by_fold(self) -> list["FactorizedPrior"]:
+        """For each fold, the factorized prior of the others."""
         self._require_two_folds("marginal")
-        priors = (diagonal.pooled(without=fold).factorized_prior(smoothed=True) for fold in range(len(self.means)))
-        return torch.stack([diagonal.fold(fold).divergences(prior).sum() for fold, prior in enumerate(priors)])
+        return [self.diagonal().pooled(without=at).factorized_prior(smoothed=True) for at in range(len(self.means))]
 
     def covariance_by_fold(self, shrinkage: float) -> Tensor:
         """Each fold's nats under the Gaussian prior of the others, with its correlations scaled by 1 − `shrinkage`."""

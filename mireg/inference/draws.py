@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from threading import get_ident
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -11,8 +12,6 @@ from ..attaching.tracking import bottlenecks
 from ..layers import StochasticBottleneck
 from ..rates import lookup, record
 from ..rates.hosts import is_transformers_model
-from ..rates.tracker import thread
-from .meaning import OutputWatch
 from .replay import replaying
 
 #: The most code values that one pass may hold. More samples than fit take more passes.
@@ -35,27 +34,21 @@ class Draws(NamedTuple):
     as_returned: Tensor
 
 
-def draw(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], samples: int, watch: OutputWatch
-) -> Iterator[Draws]:
-    """Yield draws until there have been `samples`. `watch` sees the forward of the first."""
+def draw(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], samples: int) -> Iterator[Draws]:
+    """Yield draws until there have been `samples`."""
     layers = list(bottlenecks(model).values())
-    watching: Any = watch
     # A transformers head may pick rows by the length of the batch.
     may_stack = not any(map(is_transformers_model, model.modules()))
     may_stack = may_stack and all(layer.at_head or not layer.attachment for layer in layers)
     while may_stack and samples:
-        with watching:
-            draws = _Stacker(samples).run(model, layers, args, kwargs)
+        draws = _Stacker(samples).run(model, layers, args, kwargs)
         if draws is None:
             break
-        watching = ExitStack()
         samples -= len(draws.stacked)
         yield draws
     if samples:
         with replaying(model, layers) as replayer:
-            with watching:
-                output, prefix = replayer.record(args, kwargs, MAX_PREFIX)
+            output, prefix = replayer.record(args, kwargs, MAX_PREFIX)
             yield _single(output)
             for _ in range(samples - 1):
                 yield _single(model(*args, **kwargs) if prefix is None else replayer.replay(prefix))
@@ -73,7 +66,7 @@ class _Stacker:
         self.wanted = wanted
         self.copies = 0
         self.rows = 0
-        self.thread = thread()
+        self.thread = get_ident()
 
     def run(
         self, model: nn.Module, layers: list[StochasticBottleneck], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -86,15 +79,15 @@ class _Stacker:
                 logits = logits_of(model(*args, **kwargs))
             except (RuntimeError, ValueError):
                 return None  # A fault that is not the stack's comes back in the plain pass.
-        output = lookup.as_output(logits)
+        output = lookup.tag_of(logits)
         if output is None or output.record.time_first is not None or len(logits) != self.copies * self.rows:
             return None
         stacked = logits.unflatten(0, (self.copies, self.rows))
-        return Draws(stacked, record.tag(stacked[0], output.record), logits)
+        return Draws(stacked, record.tag(stacked[0].clone(), output.record), logits)
 
     def _stack(self, layer: StochasticBottleneck, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         x = args[0]
-        if thread() != self.thread:
+        if get_ident() != self.thread:
             return output
         if not self.copies:
             self.copies = max(1, min(self.wanted, MAX_ELEMENTS // max(x.numel(), output.numel(), 1)))

@@ -1,105 +1,55 @@
 """What an output means: its task, its class axis, and the activation that it went through."""
 
-from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .._utils import checks
-from .._utils.nested import tensors
+from .._utils.axes import class_axis
 from .._utils.precision import widen
+from ..attaching.heads import CONVOLUTIONS, find_heads, own_modules
+from ..penalties.declared import UNKNOWN_TASK
 from ..rates.hosts import is_transformers_model
-from ..rates.losses import UNKNOWN_TASK
 from ..rates.tracker import tracker_of
 
 TASKS = "multiclass", "binary", "multilabel", "regression"
 
-_KEPT_ALIVE = 16  # Of the latest results. The outputs are among them.
 _PROBLEM_TYPES = {
     "single_label_classification": "multiclass",
     "multi_label_classification": "multilabel",
     "regression": "regression",
 }
-_CLASSES_LAST = "linear", "bilinear", "matmul", "__matmul__", "addmm", "mm", "bmm"
-_CLASSES_SECOND = "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"
-_ACTIVATIONS = {"softmax": "softmax", "log_softmax": "log_softmax", "sigmoid": "sigmoid", "sigmoid_": "sigmoid"}
-_COMPOSED = {("softmax", "log"): "log_softmax", ("log_softmax", "exp"): "softmax"}
-# These move or average values, so a probability stays one.
-_KEEPING = """
-    __getitem__ adaptive_avg_pool2d cat clamp clone contiguous cpu detach double flatten float interpolate mean movedim
-    permute reshape squeeze stack to transpose type_as unflatten unsqueeze view view_as
-""".split()  # noqa: SIM905
+_SUM_TOLERANCE = 0.02  # For a softmax in 16 bits.
 
 
-class _Scores(NamedTuple):
-    """What is known of a tensor that was computed from a linear layer or a convolution."""
+class Scores(NamedTuple):
+    """What a head returned, with the classes last."""
 
-    classes: int
-    axis: int | None
-    activation: str | None = None  # "other" for one that cannot be undone.
-
-
-class OutputWatch(TorchFunctionMode):
-    """Follows the class axis and the activation through a forward."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._scores = WeakIdKeyDictionary()
-        self._latest: deque[Tensor] = deque(maxlen=_KEPT_ALIVE)
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and result.ndim:
-            name = getattr(func, "__name__", "")
-            if (scores := self._after(name, args, kwargs or {}, result)) is not None:
-                self._scores[result] = scores
-                self._latest.append(result)
-        return result
-
-    def scores_of(self, output: Tensor) -> _Scores | None:
-        if output in self._scores:
-            return self._scores[output]
-        # Under inference mode, the tracker hands out another tensor over the same memory.
-        return next((self._scores[tensor] for tensor in reversed(self._latest) if tensor.is_set_to(output)), None)
-
-    def _after(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor) -> _Scores | None:
-        if name.startswith("new_") or name.endswith("_like"):  # They take no values from their argument.
-            return None
-        if name in _CLASSES_LAST:
-            return _Scores(result.shape[-1], result.ndim - 1)
-        if name in _CLASSES_SECOND:
-            return _Scores(result.shape[1], 1)
-        if name in ("softmax", "log_softmax"):
-            dim = kwargs.get("dim", args[1] if len(args) > 1 else None)
-            axis = 1 if dim is None else dim % result.ndim
-            return _Scores(result.shape[axis], axis, name)
-        known = [(tensor, self._scores[tensor]) for tensor in tensors((args, kwargs)) if tensor in self._scores]
-        if not known:
-            return _Scores(result.shape[-1], None, "sigmoid") if name in _ACTIVATIONS else None
-        # A gate multiplies features, and the product is no probability.
-        source, scores = next((pair for pair in known if pair[1].activation is None), known[0])
-        return _Scores(scores.classes, _axis_after(source, scores, result), _activation_after(name, scores.activation))
+    values: Tensor
+    from_a_linear_layer: bool
 
 
-def _activation_after(name: str, before: str | None) -> str | None:
-    if before is None:
-        return _ACTIVATIONS.get(name, "other" if name == "log_sigmoid" else None)
-    return before if name in _KEEPING else _COMPOSED.get((before, name), "other")
+@contextmanager
+def head_scores(model: nn.Module) -> Iterator[dict[nn.Module, Scores]]:
+    """Keep the latest result of each head, or else of the last linear layer."""
+    affine = [name for name, each in own_modules(model).items() if isinstance(each, (nn.Linear, *CONVOLUTIONS))]
+    latest: dict[nn.Module, Scores] = {}
+    thread = get_ident()
 
+    def keep(head: nn.Module, args: Any, output: Tensor) -> None:
+        if get_ident() == thread:
+            is_linear = not isinstance(head, CONVOLUTIONS)
+            latest[head] = Scores(output.detach().movedim(-1 if is_linear else 1, -1).clone(), is_linear)
 
-def _axis_after(source: Tensor, scores: _Scores, result: Tensor) -> int | None:
-    candidates = [axis for axis in range(1, result.ndim) if result.shape[axis] == scores.classes]
-    if len(candidates) > 1 and scores.axis is not None:
-        is_view = result.is_meta or result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
-        if is_view:
-            candidates = [axis for axis in candidates if result.stride(axis) == source.stride(scores.axis)]
-        elif result.ndim == source.ndim and scores.axis in candidates:
-            candidates = [scores.axis]
-    return candidates[0] if len(candidates) == 1 else None
+    with ExitStack() as hooks:
+        for name in find_heads(model) or affine[-1:]:
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(keep))
+        yield latest
 
 
 class Meaning(NamedTuple):
@@ -120,29 +70,73 @@ class Meaning(NamedTuple):
 
 
 def meaning_of(
-    model: nn.Module, output: Tensor, watch: OutputWatch, task: str | None = None, class_dim: int | None = None
+    model: nn.Module,
+    output: Tensor,
+    heads: dict[nn.Module, Scores],
+    task: str | None = None,
+    class_dim: int | None = None,
 ) -> Meaning:
     """What the caller, the model or its penalty says that an output means. A conflict or a gap is refused."""
-    scores = watch.scores_of(output)
-    activation = None if scores is None else scores.activation
     declared = task or _declared_task(model)
     if declared == "regression":
         return Meaning("regression", None, None)
-    if activation == "other":
-        raise ValueError(
-            "The model computes its output from a softmax or a sigmoid in a way that has no inverse. Return the logits "
-            'or the probabilities, or pass `task="regression"` for the mean and the spread of the output as it is.'
-        )
+    # Of several heads, the main one has the output's size, or else runs last.
+    scores = min(reversed(heads.values()), key=lambda each: each.values.numel() != output.numel(), default=None)
     axis = _class_axis(output, scores, declared) if class_dim is None else class_dim % output.ndim
     classes = 1 if axis is None else output.shape[axis]
-    task = _task(declared, task is not None, classes, activation)
-    return Meaning(task, axis, activation)
+    activation = _activation(model, widen(output), axis, scores, declared)
+    return Meaning(_task(declared, task is not None, classes, activation), axis, activation)
+
+
+def _activation(
+    model: nn.Module, output: Tensor, axis: int | None, scores: Scores | None, task: str | None
+) -> str | None:
+    """Log-probabilities are logits too, so only an output between 0 and 1 may need to be undone."""
+    if output.is_meta or not output.numel():
+        return None
+    low, high = output.aminmax()
+    one_of_several = axis is not None and output.shape[axis] > 1
+    if (
+        one_of_several
+        and ((output.logsumexp(axis).abs() < _SUM_TOLERANCE).all() and high <= 0)
+        and task != "multilabel"
+    ):
+        return "log_softmax"
+    if low < 0 or high > 1 + _SUM_TOLERANCE:
+        return None
+    raw = None if scores is None else widen(scores.values)
+    if raw is not None and _has_the_values(output, raw):
+        return None
+    if raw is not None and _has_the_values(output, raw.sigmoid()):
+        return "sigmoid"
+    if one_of_several and ((output.sum(axis) - 1).abs() < _SUM_TOLERANCE).all():
+        return "softmax"
+    if (
+        raw is not None
+        and not raw.sigmoid().min() - _SUM_TOLERANCE <= low <= high <= raw.sigmoid().max() + _SUM_TOLERANCE
+    ):
+        return None  # No average of sigmoids leaves their range.
+    if task in ("binary", "multilabel") or isinstance(list(own_modules(model).values())[-1], nn.Sigmoid):
+        return "sigmoid"
+    if task == "multiclass":
+        return None
+    raise ValueError(
+        'These outputs lie between 0 and 1, so they could be logits or probabilities. Pass `task="multiclass"` for '
+        'class logits, `task="binary"` or `task="multilabel"` for probabilities, or `task="regression"`.'
+    )
+
+
+def _has_the_values(output: Tensor, values: Tensor) -> bool:
+    """In any order."""
+    if output.numel() != values.numel():
+        return False
+    return torch.allclose(output.flatten().sort().values, values.flatten().sort().values.to(output), atol=4e-3)
 
 
 def _declared_task(model: nn.Module) -> str | None:
-    for module in model.modules():
-        if (tracker := tracker_of(module)) is not None and tracker.task is not None:
-            return tracker.task
+    tasks = {task for module in model.modules() if (tracker := tracker_of(module)) for task in tracker.tasks}
+    if tasks:
+        return tasks.pop() if len(tasks) == 1 else UNKNOWN_TASK
     host: Any = next(filter(is_transformers_model, model.modules()), None)
     if host is None:
         return None
@@ -154,30 +148,36 @@ def _declared_task(model: nn.Module) -> str | None:
     return _PROBLEM_TYPES.get(host.config.problem_type)
 
 
-def _class_axis(output: Tensor, scores: _Scores | None, task: str | None) -> int | None:
+def _class_axis(output: Tensor, scores: Scores | None, task: str | None) -> int | None:
     if output.ndim == 1:
         return None
-    if scores is not None and scores.axis is not None:
-        return scores.axis
-    one_logit_each = scores is not None and scores.classes == 1
-    if output.ndim == 2 and (not one_logit_each or task in ("multiclass", "multilabel")):
+    if scores is None:
+        if output.ndim > 2:
+            raise ValueError(
+                f"Cannot tell which axis of the shape {tuple(output.shape)} has the classes. Pass `class_dim=`."
+            )
         return 1
-    if one_logit_each and (output.ndim > 2 or task == "binary" or (scores and scores.activation == "sigmoid")):
-        return 1 if output.shape[1] == 1 else None
-    if one_logit_each:
-        raise ValueError(
-            f"Each of the {output.shape[1]} scores of an example comes from a head with one logit. Pass "
-            '`task="multiclass"` if they compete, or `task="binary"` if they do not.'
-        )
-    raise ValueError(
-        f"Cannot tell which axis of an output of shape {tuple(output.shape)} has the classes. Pass `class_dim=`."
-    )
+    *positions, classes = scores.values.shape
+    if classes == 1 and 1 not in output.shape[1:]:
+        if output.ndim > 2 or task == "binary" or _has_the_values(widen(output), scores.values.sigmoid()):
+            return None
+        if task not in ("multiclass", "multilabel"):
+            raise ValueError(
+                f"Each of the {output.shape[1]} scores of an example comes from a head with one logit. Pass "
+                '`task="multiclass"` if they compete, or `task="binary"` if they do not.'
+            )
+        return 1
+    if output.ndim > 2 and classes not in output.shape[1:]:
+        return _class_axis(output, None, task)
+    return class_axis(output.shape, output.stride(), positions, scores.from_a_linear_layer, classes)
 
 
 def _task(declared: str | None, explicit: bool, classes: int, activation: str | None) -> str:
     from_activation = None if activation is None else "multilabel" if activation == "sigmoid" else "multiclass"
     if declared == UNKNOWN_TASK and from_activation is None:
-        raise ValueError(f"The penalty's loss does not say what the output means. Pass `task=`, one of {TASKS}.")
+        raise ValueError(
+            f"The penalties' losses do not say what the output means, or disagree. Pass `task=`, one of {TASKS}."
+        )
     task = (declared if explicit else from_activation or declared) or "multiclass"
     checks.one_of("task", task, TASKS)
     if classes == 1:

@@ -1,5 +1,7 @@
 """Predict by averaging over the noise."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +10,10 @@ from torch import Tensor, nn
 
 from .._utils import checks
 from .._utils.precision import widen
-from ..rates.operations import AlignmentError
-from ..rates.reading import Reading
+from ..rates.hosts import is_transformers_model
+from ..rates.reading import RateError, read
 from .draws import draw
-from .meaning import TASKS, Meaning, OutputWatch, meaning_of
+from .meaning import TASKS, Meaning, head_scores, meaning_of
 from .sampling import observing
 
 
@@ -24,7 +26,7 @@ class Prediction:
             multi-label one has the probability of each label.
         entropy: The entropy of `probs`, summed over labels: all of the uncertainty.
         disagreement: The part of it that is due to the noise: `entropy` less the samples' mean entropy.
-        rate: As from `mireg.rate`.
+        rate: As from `mireg.rate`. None where that refuses.
         mean: The mean of the model's own output.
         std: Its standard deviation over the noise.
 
@@ -57,7 +59,7 @@ def predict(
 
     Args:
         model: A model with bottlenecks. Its mode is restored afterwards.
-        *inputs: The model's arguments.
+        *inputs: The model's arguments, or what a tokenizer returned.
         samples: The number of draws.
         task: "multiclass", "binary", "multilabel" or "regression". By default it is what the model's final activation,
             its penalty's loss or its transformers configuration says. If none does, the output is class logits.
@@ -72,22 +74,25 @@ def predict(
     checks.count("samples", samples)
     if task is not None:
         checks.one_of("task", task, TASKS)
-    watch = OutputWatch()
+    if len(inputs) == 1 and isinstance(inputs[0], Mapping) and any(map(is_transformers_model, model.modules())):
+        inputs, kwargs = (), {**inputs[0], **kwargs}  # What a tokenizer returns.
     sums: dict[str, Any] = {}
-    with observing(model):
-        for draws in draw(model, inputs, kwargs, samples, watch):
+    with observing(model), head_scores(model) as heads:
+        for draws in draw(model, inputs, kwargs, samples):
             if not sums:
-                meaning = meaning_of(model, draws.as_returned, watch, task, class_dim)
+                meaning = meaning_of(model, draws.as_returned, heads, task, class_dim)
                 reference = widen(draws.first)  # Moments around it do not cancel, however large the mean is.
             terms = _terms(draws.stacked, reference, meaning)
-            terms["rate"] = _rates(draws.first, model, inputs, kwargs) * len(draws.stacked)
+            with suppress(RateError):  # The model folds frames into its batch, in an order that nothing declares.
+                terms["rate"] = read(draws.first).rates() * len(draws.stacked)
             sums = {name: sums.get(name, 0) + term for name, term in terms.items()}
     means = {name: total / samples for name, total in sums.items()}
     variance = (means["square"] - means["shift"].square()).clamp_min(0) * (samples / max(samples - 1, 1))
+    rate: Any = means.get("rate")
     probs: Any = means.get("probs")
     entropy: Any = None if probs is None else _entropy(probs, meaning)
     disagreement: Any = None if probs is None else (entropy - means["entropy"]).clamp_min(0)
-    return Prediction(probs, entropy, disagreement, means["rate"], reference + means["shift"], variance.sqrt())
+    return Prediction(probs, entropy, disagreement, rate, reference + means["shift"], variance.sqrt())
 
 
 def _terms(draws: Tensor, reference: Tensor, meaning: Meaning) -> dict[str, Tensor]:
@@ -103,12 +108,3 @@ def _terms(draws: Tensor, reference: Tensor, meaning: Meaning) -> dict[str, Tens
 def _entropy(probs: Tensor, meaning: Meaning) -> Tensor:
     terms = torch.special.entr(probs)
     return (terms + torch.special.entr(1 - probs) if meaning.task == "multilabel" else terms).sum(-1)
-
-
-def _rates(logits: Tensor, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    try:
-        return Reading(logits).rates()
-    except AlignmentError:
-        # A model that folds frames into its batch shows which example each belongs to only in its autograd graph.
-        with torch.enable_grad():
-            return Reading(model(*args, **kwargs)).rates().detach()

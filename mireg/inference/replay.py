@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from .._utils.nested import logits_of, map_tensors, tensors
 from ..attaching.placing import hooks_at
 from ..layers import StochasticBottleneck
 from ..rates import internals
-from ..rates.tracker import thread
 
 _SMALL = 2**12  # A tensor of up to this many bytes is always remembered.
 
@@ -36,14 +36,22 @@ class Replayer:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self._thread = thread()
+        self._thread = get_ident()
         self._recording: Prefix | None = None
         self._bytes_left = 0
         self._latest: tuple[int, Any] | None = None
         self._to_replay: list[tuple[nn.Module, Any]] = []
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any], limit: int) -> tuple[Any, Prefix | None]:
-        """Run the model. Return its output, and a prefix if that is seen to give the same one.
+        """Run the model. Return its output, and a prefix if that is seen to give the same one."""
+        with own_random_stream(self.model), self.recording(args, kwargs, limit) as prefix:
+            expected = logits_of(self.model(*args, **kwargs))
+        output = self.checked_replay(prefix, expected)  # With the same noise.
+        return (self.model(*args, **kwargs), None) if output is None else (output, prefix)
+
+    @contextmanager
+    def recording(self, args: tuple[Any, ...], kwargs: dict[str, Any], limit: int) -> Iterator[Prefix]:
+        """Fill a prefix from the forward in this block.
 
         Up to `limit` bytes are remembered, and the last module's output. Of the others only the shape is kept, because
         most go into nothing but the next module.
@@ -51,19 +59,21 @@ class Replayer:
         prefix = Prefix(args, kwargs)
         self._bytes_left = limit
         prefix.inputs = self._remembered(prefix.inputs)
-        with own_random_stream(self.model):
-            self._recording = prefix
-            try:
-                expected = logits_of(self.model(*args, **kwargs))
-            finally:
-                self._stop_recording()
+        self._recording = prefix
         try:
-            output = self.replay(prefix)  # With the same noise.
+            yield prefix
+        finally:
+            self._stop_recording()
+
+    def checked_replay(self, prefix: Prefix, expected: Tensor) -> Any:
+        """None unless it gives the expected logits."""
+        with suppress(
+            RuntimeError, ValueError, IndexError, TypeError
+        ):  # The stock forward ran, so the replay is at fault.
+            output = self.replay(prefix)
             if torch.allclose(logits_of(output), expected, rtol=1e-4, atol=1e-6):
-                return output, prefix
-        except (RuntimeError, ValueError, IndexError, TypeError):
-            pass  # The stock forward has just run, so the fault is the replay's.
-        return self.model(*args, **kwargs), None
+                return output
+        return None
 
     def replay(self, prefix: Prefix) -> Any:
         self._to_replay = prefix.outputs[::-1]
@@ -74,7 +84,7 @@ class Replayer:
             self._to_replay = []
 
     def intercept(self, module: nn.Module, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if thread() != self._thread:
+        if get_ident() != self._thread:
             return run(*args, **kwargs)
         if self._to_replay and self._to_replay[-1][0] is module:
             return map_tensors(_copy, self._to_replay.pop()[1])
@@ -85,7 +95,7 @@ class Replayer:
         return output
 
     def reach_a_bottleneck(self, *_: Any) -> None:
-        if thread() == self._thread:
+        if get_ident() == self._thread:
             self._stop_recording()
 
     def _stop_recording(self) -> None:

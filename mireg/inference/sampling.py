@@ -10,7 +10,7 @@ from torch import nn
 
 from .._utils.modes import mode
 from ..attaching.tracking import require_bottlenecks, track
-from ..rates.tracker import thread
+from ..rates.internals import uncompiled
 
 _locks: "weakref.WeakKeyDictionary[nn.Module, threading.RLock]" = weakref.WeakKeyDictionary()
 
@@ -26,18 +26,14 @@ def sampling(model: nn.Module, enabled: bool = True) -> Iterator[None]:
         ...     torch.equal(model(x), model(x))
         False
     """
-    me = thread()
-    before = {layer: layer.sampling.get(me) for layer in require_bottlenecks(model).values()}
+    before = {layer: layer.sampling.enabled for layer in require_bottlenecks(model).values()}
     try:
         for layer in before:
-            layer.sampling[me] = enabled
+            layer.request_sampling(enabled)
         yield
     finally:
         for layer, was in before.items():
-            if was is None:
-                del layer.sampling[me]
-            else:
-                layer.sampling[me] = was
+            layer.request_sampling(was)
 
 
 @contextmanager
@@ -49,5 +45,6 @@ def observing(model: nn.Module) -> Iterator[None]:
         sampling(track(model)),
         mode(model, training=False),
         torch.no_grad(),
+        uncompiled(model),
     ):
         yield

@@ -1,21 +1,35 @@
 """What every bottleneck does: encode, sample, and leave a record of it."""
 
-import json
-from typing import TYPE_CHECKING, Any, NoReturn
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from .._utils import checks
-from ..rates import internals, tracker
+from .._utils.precision import at_least_float32
+from ..rates import internals, memory, tracker
 from ..rates.record import Layer
-from .calls import DistributionCall, TableCall
+from . import description
+from .calls import DistributionCall, LayerCall, TableCall
 from .noise import NoiseLevel
 from .posterior import Posterior
 from .priors import Prior
 
-FORMAT = 1
+# A position is nearly blank below this share of the size that the prior expects.
+_BLANK_SHARE = 0.05
+
+
+class SamplingRequest(threading.local):
+    """What `mireg.sampling` has asked for on this thread. A copy of a layer is outside any such block."""
+
+    def __init__(self) -> None:
+        self.enabled: bool | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SamplingRequest, ()
 
 
 class StochasticBottleneck(Layer):
@@ -38,6 +52,9 @@ class StochasticBottleneck(Layer):
         tensor([5.])
     """
 
+    #: The parts that stay in 32 bits or more, because small steps and running means are lost in 16.
+    _WIDE: ClassVar[tuple[str, ...]] = description.KEY, "prior"
+
     if TYPE_CHECKING:
         prior: Any  # A `Prior` module or a method.
 
@@ -53,10 +70,16 @@ class StochasticBottleneck(Layer):
         self.out_features = latent_features or in_features
         self.dim = dim
         self.name = type(self).__name__
-        self.attachment = {}
-        self.at_head = False
-        #: What `mireg.sampling` has asked for, by thread. A thread without an entry follows `training`.
-        self.sampling: dict[int, bool] = {}
+        self.sampling = SamplingRequest()
+        self.main_thread_samples: bool | None = None
+        self.describe({})
+
+    def describe(self, attachment: dict[str, Any]) -> None:
+        """Keep how `attach` placed this layer, for its checkpoints."""
+        self.attachment = attachment
+        self.at_head = bool(attachment) and attachment["site"]["head"]
+        # A buffer, because DeepSpeed saves nothing else, and accelerate looks every key up as an attribute.
+        self.register_buffer(description.KEY, description.encode(attachment))
 
     def posterior(self, x: Tensor) -> Distribution:
         """The distribution q(u|x) of the code, with the units on its last axis."""
@@ -75,18 +98,22 @@ class StochasticBottleneck(Layer):
     def forward(self, x: Tensor) -> Tensor:
         if internals.exporting(x):
             return self._exported(x)
-        # With no graph to notice it, a later in-place change to `x` would alter the recorded posterior.
-        own = x if torch.is_grad_enabled() else x.clone()
-        call = self._call(self.posterior(own), x)
+        if not torch.compiler.is_compiling():
+            memory.release_spent()
+        sampled = self._samples()
+        # Where no graph would notice it, a later in-place change to `x` would alter the recorded posterior.
+        own = x if sampled and torch.is_grad_enabled() else x.clone()
+        call = self._call(self.posterior(own), x, sampled)
         code = call.code()
-        recorded = tracker.note(call, code)
-        if call.sampled or call.differentiable:
+        if sampled or call.differentiable:
             output = self._like(code, x)
         elif _is_all_of(code, self.features(own)):
             output = x  # The posterior has the copy, and the model goes on with the original.
         else:
             output = self._like(code.clone(), x)
-        return output if recorded else tracker.tag_lone_call(call, output)
+        if call.differentiable and internals.eager():
+            output = internals.with_a_new_node(output)
+        return tracker.record_call(call, output)
 
     def is_untrained(self) -> bool:
         """Whether it is known never to have seen a training batch."""
@@ -98,20 +125,14 @@ class StochasticBottleneck(Layer):
     def resample(self, x: Tensor, copies: int) -> Tensor:
         """Draw several codes for each example, stacked along the batch axis, without recording them."""
         stacked = x.repeat(copies, *[1] * (x.ndim - 1))
-        return self._like(self._call(self.posterior(stacked), stacked).code(), x)
+        return self._like(self._call(self.posterior(stacked), stacked, True).code(), x)
 
-    def _call(self, posterior: Distribution, x: Tensor) -> TableCall | DistributionCall:
+    def _call(self, posterior: Distribution, x: Tensor, sampled: bool) -> LayerCall:
         self._check_shape(posterior, x)
-        requested = self._requested_sampling()
-        sampled = self.training if requested is None else requested
         prior = self.prior
-        call: TableCall | DistributionCall
         if isinstance(prior, Prior) and (member := self._as_member(posterior, prior)) is not None:
-            call = TableCall(self, member, prior, sampled)
-        else:
-            call = DistributionCall(self, posterior, prior(), sampled)
-        call.silent_by_default = not sampled and requested is None
-        return call
+            return TableCall(self, member, prior, sampled)
+        return DistributionCall(self, posterior, prior(), sampled)
 
     def _as_member(self, posterior: Distribution, prior: Prior) -> Posterior | None:
         if isinstance(posterior, prior.family) and posterior.is_as_built():
@@ -131,12 +152,29 @@ class StochasticBottleneck(Layer):
         if (shape := (*posterior.batch_shape, *posterior.event_shape)) != expected:
             raise ValueError(f"{self.name}.posterior must have shape {expected}, got {shape}. Use `self.features(x)`.")
 
-    def _requested_sampling(self) -> bool | None:
-        if not self.sampling:
-            return None
+    def request_sampling(self, enabled: bool | None) -> None:
+        """For this thread. None follows `training`."""
+        self.sampling.enabled = enabled
+        if threading.current_thread() is threading.main_thread():
+            self.main_thread_samples = enabled
+
+    def _samples(self) -> bool:
+        requested = self.sampling.enabled
         # On an accelerator, checkpointing runs the forward again in one of autograd's own threads.
-        recomputing = not torch.compiler.is_compiling() and internals.in_backward()
-        return self.sampling.get(tracker.thread(), self.sampling.get(0) if recomputing else None)
+        if requested is None and not torch.compiler.is_compiling() and internals.in_backward():
+            requested = self.main_thread_samples
+        return self.training if requested is None else requested
+
+    def _least_size(self) -> Tensor | None:
+        """Below this size of a position, the gradient of its noise stops growing."""
+        if not torch.is_grad_enabled():
+            return None
+        prior = self.prior
+        return _BLANK_SHARE * (prior.typical_size() if isinstance(prior, Prior) else torch.ones(()))
+
+    def _for_the_weights(self, features: Tensor) -> Tensor:
+        weight = next(self.parameters())
+        return features.to(weight.dtype) if weight.dtype == torch.float32 else features
 
     def _exported(self, x: Tensor) -> Tensor:
         if self.training:
@@ -152,35 +190,35 @@ class StochasticBottleneck(Layer):
         code = code.movedim(-1, self.dim)
         return code.contiguous() if internals.exporting(x) or x.is_contiguous() else code
 
-    @property
-    def _extra_state(self) -> Tensor:
-        # accelerate's FSDP loader looks every key of a state dict up as an attribute.
-        return self.get_extra_state()
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        named = (*self.named_parameters(), *self.named_buffers())
+        parts = [tensor for name, tensor in named if name.partition(".")[0] in self._WIDE]
+        wide = {id(each) for tensor in parts for each in (tensor, tensor.grad if tensor.is_leaf else None)}
+        super()._apply(lambda x: at_least_float32(fn, x) if id(x) in wide else fn(x), recurse)
+        held = getattr(self, description.KEY)
+        setattr(self, description.KEY, description.encode(self.attachment).to(held.device))  # `to_empty` wipes it.
+        return self
 
-    def get_extra_state(self) -> Tensor:
-        # A tensor, because EMA helpers and safetensors take nothing else.
-        text = json.dumps({"format": FORMAT, **self.attachment})
-        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        key = prefix + description.KEY
+        destination[key] = description.encode(self.attachment).to(destination[key].device)
 
-    def set_extra_state(self, state: Tensor) -> None:
-        saved = read_description(state)
-        if not (saved and self.attachment):
-            return
-        theirs = saved["options"]
-        ours = self.attachment["options"]
-        # Options that one side lacks belong to another release, and the weights overwrite the initial noise.
-        shared = (theirs.keys() & ours.keys()) - {"initial_noise"}
-        if saved["kind"] != self.attachment["kind"] or any(theirs[name] != ours[name] for name in shared):
-            raise ValueError(
-                f"{self.name} was saved as {saved['kind']} with {theirs}, and is attached as "
-                f"{self.attachment['kind']} with {ours}. Use `mireg.load` on the stock model."
-            )
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        key = prefix + description.KEY
+        if key in state_dict:
+            description.check_alike(self.name, state_dict[key], self.attachment)
+        own = description.encode(self.attachment).to(state_dict.get(key, getattr(self, description.KEY)).device)
+        super()._load_from_state_dict({**state_dict, key: own}, prefix, *args)
+        unexpected = args[3]
+        if key in unexpected:  # torch takes that name for the state of `get_extra_state`.
+            unexpected.remove(key)
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise RuntimeError("TorchScript cannot script a bottleneck. Use `torch.export`, or `mireg.detach` it first.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "sampling": {}}  # A copy is outside any `with mireg.sampling` block.
+        return {**super().__getstate__(), "main_thread_samples": None}
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, latent_features={self.latent_features}, dim={self.dim}"
@@ -189,11 +227,3 @@ class StochasticBottleneck(Layer):
 def _is_all_of(code: Tensor, features: Tensor) -> bool:
     """Whether the two are the same elements in the same order."""
     return code is features or (internals.eager() and type(code) is Tensor and code.is_set_to(features))
-
-
-def read_description(state: Tensor) -> dict[str, Any]:
-    """Decode what `get_extra_state` wrote. Averaging checkpoints may have turned it into floats."""
-    description = json.loads(bytes(state.float().round().long().tolist()))
-    if (found := description.pop("format")) > FORMAT:
-        raise ValueError(f"This checkpoint has format {found}, and this mireg reads up to {FORMAT}. Upgrade mireg.")
-    return description

@@ -12,14 +12,14 @@ from .._utils.precision import no_autocast, widen
 from ..rates.internals import exporting
 from . import draws as standard
 from .base import StochasticBottleneck
-from .draws import Draws
-from .noise import LowRankNoise, NoiseLevel, add_weighted_sum, bounded_std, through_bounded_std
+from .noise import LowRankNoise, NoiseLevel, add_weighted_sum, bounded_std, damped, through_bounded_std
 from .posterior import Posterior
 from .priors import Prior
 
 _MAX_LATENT_STD = 2.0
 _LOG_RANGE = 200  # The logarithm of any float32 lies in an interval of this width.
 _ROUNDING_NATS = 0.125
+_RESOLUTION = torch.finfo(torch.float32).eps
 
 
 class GaussianBottleneck(StochasticBottleneck):
@@ -45,6 +45,8 @@ class GaussianBottleneck(StochasticBottleneck):
         (False, True)
     """
 
+    _WIDE = (*StochasticBottleneck._WIDE, "encoder", "noise")
+
     def __init__(
         self,
         in_features: int,
@@ -67,11 +69,13 @@ class GaussianBottleneck(StochasticBottleneck):
 
     def posterior(self, x: Tensor) -> Distribution:
         features = self.features(x)
+        if self.latent_features is not None:
+            features = self._for_the_weights(features)
         if exporting(x):
             return NormalPosterior.without_noise(features if self.latent_features is None else self.encoder(features))
         if self.latent_features is None:
             features = widen(features)
-            return RelativeNormalPosterior(features, self.noise().to(features.dtype))
+            return RelativeNormalPosterior(features, self.noise().to(features.dtype), self._least_size())
         return BoundedNormalPosterior(widen(self.encoder(features)), widen(self.noise(features)), _MAX_LATENT_STD)
 
 
@@ -79,6 +83,7 @@ class NormalPosterior(Normal, Posterior):
     """Independent normal units. A prior's rows are the mean and the variance."""
 
     rows = 2
+    least_size: Tensor | None = None
 
     def __init__(self, loc: Tensor, scale: Tensor) -> None:
         Distribution.__init__(self, loc.shape, validate_args=False)
@@ -97,7 +102,22 @@ class NormalPosterior(Normal, Posterior):
 
     @staticmethod
     def prior(table: Tensor) -> Distribution:
-        return Normal(table[0], table[1].sqrt())
+        return Normal(table[0], table[1].sqrt(), validate_args=False)
+
+    @staticmethod
+    def typical_size(table: Tensor) -> Tensor:
+        return table[1].mean().sqrt()
+
+    @staticmethod
+    def pooled(tables: Tensor, shares: Tensor) -> Tensor:
+        weights = shares.unsqueeze(1) if shares.ndim == 1 else shares  # Or one for each unit.
+        mean = (weights * tables[0]).sum(0)
+        return torch.stack([mean, (weights * (tables[1] + (tables[0] - mean).square())).sum(0)])
+
+    @staticmethod
+    def centred(table: Tensor, around: Tensor) -> Tensor:
+        variance = (table[1] - (table[0] - around[0]).square()).maximum(table[1] * _RESOLUTION)
+        return torch.cat([table[:1], variance[None], table[2:]])
 
     @classmethod
     def adopt(cls, distribution: Distribution) -> Posterior | None:
@@ -111,29 +131,28 @@ class NormalPosterior(Normal, Posterior):
     def is_as_built(self) -> bool:
         return self.loc is self.inputs[0] and self.scale is self.inputs[1]
 
-    def draw(self, shared: bool) -> Draws:
-        return standard.normal(self.loc, shared=shared)
+    def draw(self) -> Tensor:
+        return standard.normal(self.loc)
 
-    def code(self, draws: Draws) -> Tensor:
-        if torch.is_grad_enabled():
-            return standard.times(self.scale, draws) + self.loc
-        return standard.times(self._take_scale(), draws, overwrite=True).add_(self.loc)
+    def code(self, noise: Tensor) -> Tensor:
+        scale = self._take_scale() if self.in_place else self.scale
+        return torch.addcmul(self.loc, scale, noise, out=scale) if self.in_place else self.loc + scale * noise
 
     def divergence(self, table: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Σ (E[(u − m)²] / v + log v − 1) / 2 − log σ, for a prior with mean m and variance v."""
         mean, variance = table.unbind()
         spread = second_moment(self.loc, self.scale, mean)
-        constant = torch.rsub(variance.log().sum(), -len(variance) / 2, alpha=-0.5)
+        constant = (variance.log().sum() - len(variance)) / 2
         with no_autocast(spread):
             cross_entropy = add_weighted_sum(constant, spread, variance.reciprocal(), 0.5)
             return self._less_log_scales(cross_entropy), [self.loc, spread]
 
-    def gradients(self, draws: Draws, table: Tensor, grad_code: Tensor, grad_kl: Tensor) -> list[Tensor]:
+    def gradients(self, noise: Tensor, table: Tensor, grad_code: Tensor, grad_kl: Tensor) -> list[Tensor]:
         """dKL/dμ = (μ − m) / v, and dKL/d log σ = σ² / v − 1."""
         mean, variance = table.unbind()
         grad_kl = grad_kl.unsqueeze(-1)
         work = self._take_scale()
-        grad_log_scale = standard.times(work, draws).mul_(grad_code)
+        grad_log_scale = (work * noise).mul_(grad_code)
         grad_log_scale.addcmul_(work.square_().div_(variance), grad_kl).sub_(grad_kl)
         torch.sub(self.loc, mean, out=work).div_(variance)
         grad_loc = torch.addcmul(grad_code, work, grad_kl, out=work)
@@ -142,7 +161,7 @@ class NormalPosterior(Normal, Posterior):
     def first_divergence(self) -> Tensor:
         """The prior is a mixture of N(0, v) over all v. Each position pays for its best v, and for naming it."""
         units = self.loc.shape[-1]
-        best_variance = second_moment(self.loc, self.scale, 0.0).mean(-1)
+        best_variance = second_moment(damped(self.loc, self.least_size), self.scale, 0.0).mean(-1)
         with no_autocast(best_variance):
             return self._less_log_scales(units / 2 * best_variance.log() + cost_of_a_scale(units))
 
@@ -197,7 +216,7 @@ class BoundedNormalPosterior(_LazyNormalPosterior):
         self.constants = (max_std,)
 
     def _new_scale(self) -> Tensor:
-        return bounded_std(self.inputs[1], *self.constants)
+        return bounded_std(self.inputs[1], self.constants[0], self.in_place)
 
     def _to_inputs(self, grad_loc: Tensor, grad_log_scale: Tensor) -> list[Tensor]:
         scale = self._take_scale()
@@ -207,8 +226,14 @@ class BoundedNormalPosterior(_LazyNormalPosterior):
 class RelativeNormalPosterior(LowRankNoise, _LazyNormalPosterior):
     """N(x, σ²), where log σ is a low-rank function of x. The inputs are x and the weights of a `NoiseLevel`."""
 
+    def __init__(self, features: Tensor, weights: Tensor, least_size: Tensor | None) -> None:
+        super().__init__(features, weights)
+        self.least_size = least_size
+        self.constants = (least_size,)
+
     def _new_scale(self) -> Tensor:
-        return self.network.level().exp_()
+        level = self.network.level()
+        return level.exp_() if self.in_place else level.exp()
 
     def _less_log_scales(self, nats: Tensor) -> Tensor:
         # From the narrow factors, with no pass over the full width.

@@ -13,7 +13,6 @@ from .._utils.precision import no_autocast, widen
 from ..rates.internals import exporting
 from . import draws as standard
 from .base import StochasticBottleneck
-from .draws import Draws
 from .gaussian import BoundedNormalPosterior, NormalPosterior, cost_of_a_scale, second_moment
 from .noise import LowRankNoise, NoiseLevel, add_weighted_sum, bounded_std, root_mean_square, through_bounded_std
 from .posterior import Posterior, smooth
@@ -48,6 +47,8 @@ class LogNormalBottleneck(StochasticBottleneck):
         [[-1.0, 0.0, 1.0]]
     """
 
+    _WIDE = (*StochasticBottleneck._WIDE, "encoder", "noise")
+
     def __init__(
         self,
         in_features: int,
@@ -74,12 +75,14 @@ class LogNormalBottleneck(StochasticBottleneck):
 
     def posterior(self, x: Tensor) -> Distribution:
         features = self.features(x)
+        if self.latent_features is not None:
+            features = self._for_the_weights(features)
         if exporting(x):
             centre = features if self.latent_features is None else F.softplus(self.encoder(features))
             return NormalPosterior.without_noise(centre)
         if self.latent_features is None:
             features = widen(features)
-            return RelativeSignedPosterior(features, self.noise().to(features.dtype), self.max_std)
+            return RelativeSignedPosterior(features, self.noise().to(features.dtype), self.max_std, self._least_size())
         value = F.softplus(widen(self.encoder(features)))
         return LogNormalPosterior(value, widen(self.noise(features)), self.max_std)
 
@@ -92,6 +95,8 @@ class LogNormalPosterior(LogNormal, Posterior):
 
     rows = NormalPosterior.rows
     table = staticmethod(NormalPosterior.table)
+    pooled = staticmethod(NormalPosterior.pooled)
+    centred = staticmethod(NormalPosterior.centred)
 
     def __init__(self, value: Tensor, spread: Tensor, *max_std: float) -> None:
         Distribution.__init__(self, value.shape, validate_args=False)
@@ -106,12 +111,13 @@ class LogNormalPosterior(LogNormal, Posterior):
         if self._logarithm is None:
             value, spread = self.inputs
             family = BoundedNormalPosterior if self.constants else NormalPosterior
-            self._logarithm = family((value + _TINY).log_(), spread, *self.constants)
+            self._logarithm = family((value + _TINY).log(), spread, *self.constants)
+            self._logarithm.in_place = self.in_place
         return self._logarithm
 
     @staticmethod
     def prior(table: Tensor) -> Distribution:
-        return LogNormal(table[0], table[1].sqrt())
+        return LogNormal(table[0], table[1].sqrt(), validate_args=False)
 
     @classmethod
     def adopt(cls, distribution: Distribution) -> Posterior | None:
@@ -125,18 +131,19 @@ class LogNormalPosterior(LogNormal, Posterior):
     def is_as_built(self) -> bool:
         return self._logarithm is None
 
-    def draw(self, shared: bool) -> Draws:
-        return standard.normal(self.centre, shared=shared)
+    def draw(self) -> Tensor:
+        return standard.normal(self.centre)
 
-    def code(self, draws: Draws) -> Tensor:
-        return self.base_dist.code(draws).exp_()
+    def code(self, noise: Tensor) -> Tensor:
+        logarithm = self.base_dist.code(noise)
+        return logarithm.exp_() if self.in_place else logarithm.exp()
 
     def divergence(self, table: Tensor) -> tuple[Tensor, list[Tensor]]:
         return self.base_dist.divergence(table)
 
-    def gradients(self, draws: Draws, table: Tensor, grad_code: Tensor, grad_kl: Tensor) -> list[Tensor]:
-        grad_logarithm = self.code(draws).mul_(grad_code)
-        grad_loc, grad_spread = self.base_dist.gradients(draws, table, grad_logarithm, grad_kl)
+    def gradients(self, noise: Tensor, table: Tensor, grad_code: Tensor, grad_kl: Tensor) -> list[Tensor]:
+        grad_logarithm = self.code(noise).mul_(grad_code)
+        grad_loc, grad_spread = self.base_dist.gradients(noise, table, grad_logarithm, grad_kl)
         return [grad_loc.div_(torch.add(self.centre, _TINY, out=grad_logarithm)), grad_spread]
 
     def first_divergence(self) -> Tensor:
@@ -200,6 +207,8 @@ class SignedPosterior(SignedLogNormal, Posterior):
     """
 
     rows = NormalPosterior.rows + _SIGNS
+    centred = staticmethod(NormalPosterior.centred)
+    least_size: Tensor | None = None
 
     def __init__(self, value: Tensor, scale: Tensor) -> None:
         Distribution.__init__(self, value.shape, validate_args=False)
@@ -215,8 +224,8 @@ class SignedPosterior(SignedLogNormal, Posterior):
     @property
     def loc(self) -> Tensor:  # type: ignore[override]
         value = self.centre
-        if torch.is_grad_enabled():
-            value = value.where(_is_large(value.detach()) > 0, value.detach())
+        if not self.in_place:
+            value = value.where(self._is_large() > 0, value.detach())
         return value.abs().add_(_TINY).log_().addcmul_(self.scale, self.scale, value=-0.5)
 
     @property
@@ -233,7 +242,7 @@ class SignedPosterior(SignedLogNormal, Posterior):
 
     @staticmethod
     def prior(table: Tensor) -> Distribution:
-        return SignedLogNormal(table[0], table[1].sqrt(), smooth(table[2:], _SIGNS).T)
+        return SignedLogNormal(table[0], table[1].sqrt(), smooth(table[2:], _SIGNS).movedim(0, -1))
 
     @classmethod
     def adopt(cls, distribution: Distribution) -> Posterior | None:
@@ -241,16 +250,24 @@ class SignedPosterior(SignedLogNormal, Posterior):
             return SignedPosterior(distribution.centre, distribution.scale)
         return None
 
-    def draw(self, shared: bool) -> Draws:
-        return standard.normal(self.centre, shared=shared)
+    def draw(self) -> Tensor:
+        return standard.normal(self.centre)
 
-    def code(self, draws: Draws) -> Tensor:
+    def code(self, noise: Tensor) -> Tensor:
         # Not through log |value|, so that an exact zero still gets a gradient.
-        factor = self._factor(draws)
-        return factor * self.centre if torch.is_grad_enabled() else factor.mul_(self.centre)
+        factor = self._factor(noise)
+        return factor.mul_(self.centre) if self.in_place else factor * self.centre
 
-    def _factor(self, draws: Draws) -> Tensor:
-        return standard.times(self.scale, draws).addcmul_(self.scale, self.scale, value=-0.5).exp_()
+    def _factor(self, noise: Tensor) -> Tensor:
+        exponent = torch.add(noise, self.scale, alpha=-0.5)
+        return exponent.mul_(self.scale).exp_() if self.in_place else (exponent * self.scale).exp()
+
+    def _is_large(self, out: Tensor | None = None) -> Tensor:
+        """1 for a feature that is not small beside its position's others or the prior's, and 0 for one that is."""
+        value = self.centre.detach()
+        size = root_mean_square(value, self.in_place)
+        size = size if self.least_size is None else size.maximum(self.least_size)
+        return torch.abs(value, out=out).gt_(_SMALL_FEATURE * size)
 
     def divergence(self, table: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The normal KL of each log-magnitude that is not an exact zero, less the log-probability of each sign."""
@@ -268,20 +285,29 @@ class SignedPosterior(SignedLogNormal, Posterior):
             kl = add_weighted_sum(kl, sign, negative - positive, 0.5)
         return kl, [loc, spread, sign, live]
 
-    def gradients(self, draws: Draws, table: Tensor, grad_code: Tensor, grad_kl: Tensor) -> list[Tensor]:
+    def gradients(self, noise: Tensor, table: Tensor, grad_code: Tensor, grad_kl: Tensor) -> list[Tensor]:
         """With ℓ = log |x| − α² / 2: dKL/dℓ = (ℓ − m) / v, and dKL/dα = α / v − 1 / α − α · dKL/dℓ."""
         value, scale = self.centre, self.scale
         mean, variance = table[0], table[1]
         grad_kl = self.sign.abs_().mul_(grad_kl.unsqueeze(-1))
         grad_loc = self.loc.sub_(mean).div_(variance).mul_(grad_kl)
-        grad_value = self._factor(draws).mul_(grad_code)
+        grad_value = self._factor(noise).mul_(grad_code)
         # Through the sample, the gradient of α is grad_value · x · (ε − α).
-        grad_scale = standard.times(value, draws).mul_(grad_value).addcdiv_(grad_kl, scale, value=-1)
+        grad_scale = (value * noise).mul_(grad_value).addcdiv_(grad_kl, scale, value=-1)
         times_scale = grad_kl.div_(variance).sub_(grad_loc).addcmul_(grad_value, value, value=-1)
         grad_scale.addcmul_(times_scale, scale)
         # A small feature's quotient is dropped, and a zero's is 0 / 0.
-        through_the_rate = grad_loc.mul_(_is_large(value, out=times_scale)).div_(value).nan_to_num_(0, 0, 0)
+        through_the_rate = grad_loc.mul_(self._is_large(out=times_scale)).div_(value).nan_to_num_(0, 0, 0)
         return [grad_value.add_(through_the_rate), grad_scale]
+
+    @staticmethod
+    def typical_size(table: Tensor) -> Tensor:
+        return (table[0] + table[1].sqrt()).mean().exp()
+
+    @staticmethod
+    def pooled(tables: Tensor, shares: Tensor) -> Tensor:
+        live = shares[:, None] * (1 - tables[3]).clamp_min(_TINY)
+        return torch.cat([NormalPosterior.pooled(tables, live / live.sum(0)), shares @ tables[2:]])
 
     @staticmethod
     def refit(means: Tensor, table: Tensor) -> Tensor:
@@ -298,10 +324,11 @@ class SignedPosterior(SignedLogNormal, Posterior):
 class RelativeSignedPosterior(LowRankNoise, SignedPosterior):
     """The same, where α is a bounded low-rank function of the value. α is worked out only when it is needed."""
 
-    def __init__(self, features: Tensor, weights: Tensor, max_std: float) -> None:
+    def __init__(self, features: Tensor, weights: Tensor, max_std: float, least_size: Tensor | None) -> None:
         Distribution.__init__(self, features.shape, validate_args=False)
         self.inputs = features, weights
-        self.constants = (max_std,)
+        self.constants = max_std, least_size
+        self.least_size = least_size
         self.centre = features
         self._scale = None
 
@@ -309,20 +336,15 @@ class RelativeSignedPosterior(LowRankNoise, SignedPosterior):
     def scale(self) -> Tensor:  # type: ignore[override]
         if self._scale is None:
             with no_autocast(self.centre):
-                self._scale = bounded_std(self.network.level(), *self.constants, overwrite=True)
+                self._scale = bounded_std(self.network.level(), self.constants[0], self.in_place)
         return self._scale
 
     def is_as_built(self) -> bool:
         return self._scale is None
 
-    def gradients(self, draws: Draws, table: Tensor, grad_code: Tensor, grad_kl: Tensor) -> list[Tensor]:
-        grad_features, grad_scale = super().gradients(draws, table, grad_code, grad_kl)
-        return self.network.backward(through_bounded_std(grad_scale, self.scale, *self.constants), grad_features)
-
-
-def _is_large(value: Tensor, out: Tensor | None = None) -> Tensor:
-    """1 for a feature that is not small beside its position's others, and 0 for one that is."""
-    return torch.abs(value, out=out).gt_(_SMALL_FEATURE * root_mean_square(value))
+    def gradients(self, noise: Tensor, table: Tensor, grad_code: Tensor, grad_kl: Tensor) -> list[Tensor]:
+        grad_features, grad_scale = super().gradients(noise, table, grad_code, grad_kl)
+        return self.network.backward(through_bounded_std(grad_scale, self.scale, self.constants[0]), grad_features)
 
 
 def _divergence_at_any_scale(loc: Tensor, scale: Tensor, live: Tensor) -> Tensor:

@@ -1,12 +1,10 @@
 """How the layers set the level of their noise."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-
-from ..rates import internals
 
 RANK = 16
 _LEAST_SIZE = 1e-8  # It keeps an all-zero position finite.
@@ -48,36 +46,35 @@ class NoiseLevel(nn.Module):
         return torch.cat(rows if self.size_bias is None else [*rows, 1 + self.size_bias[None]])
 
 
-class LowRank(NamedTuple):
-    """`NoiseLevel` at work: level = [tanh(down · x / size), 1, log size] · up, where size is the root mean square."""
+class LowRank:
+    """`NoiseLevel` at work: level = [tanh(down · x / size), 1, log size] · up, where size is the root mean square.
 
-    features: Tensor
-    down: Tensor
-    up: Tensor
-    size: Tensor
-    direction: Tensor  # The argument of the tanh.
-    hidden: Tensor
+    The slope of that grows without bound as a position goes blank. So below `least_size` the gradient is scaled by
+    size / `least_size`, which holds it at what it was there. Every value stays exact.
+    """
 
-    @staticmethod
-    def of(features: Tensor, weights: Tensor, narrow: tuple[Tensor, ...] = ()) -> "LowRank":
-        """`narrow` are the last three fields, if they are known."""
-        down, up = weights.split([RANK, len(weights) - RANK])
-        if narrow:
-            return LowRank(features, down, up, *narrow)
-        size = root_mean_square(features, plus=_LEAST_SIZE)
-        direction = project(features, down.T) / size
+    def __init__(
+        self, features: Tensor, weights: Tensor, least_size: Tensor | None, in_place: bool, saved: Sequence[Tensor] = ()
+    ) -> None:
+        self.features = features
+        self.down = weights[:RANK]
+        self.up = weights[RANK:]
+        self.least_size = least_size
+        self.in_place = in_place
+        self.size, self.direction, self.hidden = saved or self._hidden_layer()
+
+    def _hidden_layer(self) -> tuple[Tensor, Tensor, Tensor]:
+        features = self.features if self.in_place else damped(self.features, self.least_size)
+        size = root_mean_square(features, self.in_place) + _LEAST_SIZE
+        direction = project(features, self.down.T) / size
         columns = [direction.tanh(), torch.ones_like(size)]
-        if len(up) > RANK + 1:
+        if len(self.up) > RANK + 1:
             columns.append(size.log())
-        return LowRank(features, down, up, size, direction, torch.cat(columns, -1))
-
-    @property
-    def narrow(self) -> tuple[Tensor, ...]:
-        return self.size, self.direction, self.hidden
+        return size, direction, torch.cat(columns, -1)
 
     def level(self) -> Tensor:
         """A new tensor in the features' layout."""
-        if torch.is_grad_enabled() or self.features.ndim == 2 or not internals.eager():
+        if not self.in_place or self.features.ndim == 2:
             return self.hidden @ self.up
         if not _is_channels_first(self.features):
             level = torch.empty_like(self.features, memory_format=torch.contiguous_format)
@@ -90,16 +87,16 @@ class LowRank(NamedTuple):
     def backward(self, grad_level: Tensor, grad_features: Tensor) -> list[Tensor]:
         """The gradients of the features and of the weights. The first is added to `grad_features`, in place."""
         grad_hidden = project(grad_level, self.up.T)
-        grad_direction = torch.ops.aten.tanh_backward(grad_hidden[..., :RANK], self.hidden[..., :RANK])
+        grad_direction = torch.ops.aten.tanh_backward.default(grad_hidden[..., :RANK], self.hidden[..., :RANK])
         grad_minus_log_size = (grad_direction * self.direction).sum(-1, keepdim=True)
         if len(self.up) > RANK + 1:
             grad_minus_log_size -= grad_hidden[..., -1:]
+        damped_size = self.size if self.least_size is None else self.size.maximum(self.least_size)
         # d log size / dx = x / (width · size²)
-        slope = grad_minus_log_size.div_(self.size.square())
+        slope = grad_minus_log_size.div_(self.size * damped_size)
         grad_features.addcmul_(self.features, slope, value=-1 / self.features.shape[-1])
-        grad_projection = grad_direction.div_(self.size)
-        _add_product(grad_features, grad_projection, self.down)
-        grad_down = _sum_of_outer_products(grad_projection, self.features)
+        _add_product(grad_features, grad_direction / damped_size, self.down)
+        grad_down = _sum_of_outer_products(grad_direction.div_(self.size), self.features)
         grad_up = _sum_of_outer_products(self.hidden, grad_level)
         return [grad_features, torch.cat([grad_down, grad_up])]
 
@@ -108,28 +105,38 @@ class LowRankNoise:
     """For a posterior whose `inputs` are the features and the weights of a `NoiseLevel`."""
 
     inputs: tuple[Tensor, ...]
+    in_place: bool
+    least_size: Tensor | None
     _network: LowRank | None = None
 
     @property
     def network(self) -> LowRank:
         if self._network is None:
-            self._network = LowRank.of(self.inputs[0], self.inputs[1])
+            self.restore(())
+        assert self._network is not None
         return self._network
 
     def worth_saving(self) -> tuple[Tensor, ...]:
-        return self.network.narrow
+        return self.network.size, self.network.direction, self.network.hidden
 
-    def restore(self, saved: tuple[Tensor, ...]) -> None:
-        self._network = LowRank.of(self.inputs[0], self.inputs[1], saved)
+    def restore(self, saved: Sequence[Tensor]) -> None:
+        self._network = LowRank(self.inputs[0], self.inputs[1], self.least_size, self.in_place, saved)
 
 
-def bounded_std(level: Tensor, maximum: float, *, overwrite: bool = False) -> Tensor:
-    """Squash `level` smoothly into [maximum / 10,000, maximum]."""
+def damped(features: Tensor, least_size: Tensor | None) -> Tensor:
+    """The same values, whose gradient is scaled down at positions that are smaller than `least_size`."""
+    if least_size is None or not features.requires_grad:
+        return features
+    values = features.detach()
+    share = ((root_mean_square(values) + _LEAST_SIZE) / least_size).clamp_max(1)
+    return torch.addcmul(values, features - values, share)
+
+
+def bounded_std(level: Tensor, maximum: float, in_place: bool) -> Tensor:
+    """Squash `level` smoothly into [maximum / 10,000, maximum]. `level` itself is kept."""
     least = maximum * _LEAST_SHARE
-    if torch.is_grad_enabled():
-        return level.sigmoid() * (maximum - least) + least
-    share = level.sigmoid_() if overwrite else level.sigmoid()
-    return share.mul_(maximum - least).add_(least)
+    share = level.sigmoid()
+    return share.mul_(maximum - least).add_(least) if in_place else share * (maximum - least) + least
 
 
 def through_bounded_std(grad_std: Tensor, std: Tensor, maximum: float) -> Tensor:
@@ -140,12 +147,10 @@ def through_bounded_std(grad_std: Tensor, std: Tensor, maximum: float) -> Tensor
     return grad_std.addcmul_(grad_std, above_the_least, value=-1 / span)
 
 
-def root_mean_square(x: Tensor, plus: float = 0.0) -> Tensor:
-    if _is_channels_first(x):  # torch's norm is several times slower across a strided axis.
-        norm = x.square().sum(-1, keepdim=True).sqrt_()
-    else:
-        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    return torch.rsub(norm, plus, alpha=-1 / math.sqrt(x.shape[-1]))  # One operation for plus + norm / √width.
+def root_mean_square(x: Tensor, in_place: bool = False) -> Tensor:
+    if in_place and _is_channels_first(x):  # torch's norm is several times slower across a strided axis.
+        return x.square().mean(-1, keepdim=True).sqrt_()
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True) / math.sqrt(x.shape[-1])
 
 
 def project(x: Tensor, matrix: Tensor) -> Tensor:
@@ -179,7 +184,7 @@ def _sum_of_outer_products(narrow: Tensor, wide: Tensor) -> Tensor:
 
 def _is_channels_first(x: Tensor) -> bool:
     """Whether `x` has its units last, but lies in memory as an NCHW map does."""
-    if x.ndim == 2 or torch.is_grad_enabled() or torch.compiler.is_compiling() or x.is_contiguous():
+    if x.ndim == 2 or torch.compiler.is_compiling() or x.is_contiguous():
         return False
     return x.movedim(-1, 1).is_contiguous()
 

@@ -1,6 +1,7 @@
 """What the built-in families have in common: a posterior that works out its own sample, divergence and gradients."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._utils.precision import no_autocast
+from ..rates import internals
 
 #: No prior gives an outcome less than this probability, so that every rate is finite.
 RARE = 1e-6
@@ -24,7 +26,9 @@ class Posterior(ABC):
     rows: ClassVar[int]
 
     inputs: tuple[Tensor, ...]
-    constants: tuple[float, ...] = ()
+    constants: tuple[Any, ...] = ()
+    #: Whether it may overwrite the values that it has worked out. They then have no gradient.
+    in_place = False
     #: What the layer returns when it does not sample.
     centre: Tensor
 
@@ -46,25 +50,40 @@ class Posterior(ABC):
         """The same distribution as a member of this family, if it is one. A subclass of a layer may return any."""
 
     @abstractmethod
-    def draw(self, shared: bool) -> tuple[Tensor, ...]:
-        """The randomness of one sample. With `shared`, the examples' noise need only be uncorrelated."""
+    def draw(self) -> Any:
+        """The randomness of one sample."""
 
     @abstractmethod
-    def code(self, draws: tuple[Tensor, ...]) -> Tensor:
-        """A sample, as a differentiable function of the inputs. Without gradients, it may overwrite cached values."""
+    def code(self, noise: Tensor) -> Tensor:
+        """A sample, as a differentiable function of the inputs."""
 
     @abstractmethod
     def divergence(self, table: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The KL at each position, and the statistics whose means `refit` takes."""
 
     @abstractmethod
-    def gradients(self, draws: tuple[Tensor, ...], table: Tensor, grad_code: Tensor, grad_kl: Tensor) -> list[Tensor]:
-        """The gradient for each input, from those of `code` and `divergence`. It may overwrite cached values."""
+    def gradients(self, noise: Tensor, table: Tensor, grad_code: Tensor, grad_kl: Tensor) -> list[Tensor]:
+        """The gradient for each input, from those of `code` and `divergence`. It needs `in_place`."""
 
     @staticmethod
     def refit(means: Tensor, table: Tensor) -> Tensor:
         """Turn the means of `divergence`'s statistics into a table."""
         return means
+
+    @staticmethod
+    def typical_size(table: Tensor) -> Tensor:
+        """Of a feature under a prior."""
+        return table.new_ones(())
+
+    @staticmethod
+    def pooled(tables: Tensor, shares: Tensor) -> Tensor:
+        """The table that fits a mixture of priors, which are stacked on a middle axis."""
+        return shares @ tables
+
+    @staticmethod
+    def centred(table: Tensor, around: Tensor) -> Tensor:
+        """A table from `refit`, with its variances around its own means."""
+        return table
 
     def first_divergence(self) -> Tensor | None:
         """A bound on the KL to a fixed prior that suits features of any scale. None if the standard prior does."""
@@ -74,25 +93,29 @@ class Posterior(ABC):
         """Small tensors that `gradients` would otherwise have to work out again."""
         return ()
 
-    def restore(self, saved: tuple[Tensor, ...]) -> None:  # noqa: B027
+    def restore(self, saved: Sequence[Tensor]) -> None:  # noqa: B027
         """Take back what `worth_saving` gave."""
 
-    def rebuilt(self) -> "Posterior":
+    def rebuilt(self, in_place: bool = False) -> "Posterior":
         """A copy without cached values, which would hold memory, and may lack a gradient."""
-        return type(self)(*self.inputs, *self.constants)
+        copy = type(self)(*self.inputs, *self.constants)
+        copy.in_place = in_place
+        return copy
+
+    def detached(self) -> "Posterior":
+        return type(self)(*(each.detach() for each in self.inputs), *self.constants)
 
     def is_as_built(self) -> bool:
         """Whether its parameters are still those that its inputs give. A subclass of a layer may have changed them."""
         return True
 
 
-def sample_with_divergence(posterior: Posterior, table: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+def sample_with_divergence(
+    posterior: Posterior, table: Tensor, after_backward: Callable[[], None]
+) -> tuple[Tensor, Tensor, list[Tensor]]:
     """A sample, the KL at each position, and each example's sums of the statistics, for a prior without a gradient."""
     statistics: list[Tensor] = []
-    family, constants = type(posterior), posterior.constants
-    code, kl = _SampleWithDivergence.apply(
-        lambda *inputs: family(*inputs, *constants), table, statistics, *posterior.inputs
-    )
+    code, kl = _SampleWithDivergence.apply((posterior, table, statistics, after_backward), *posterior.inputs)
     return code, kl, statistics
 
 
@@ -100,35 +123,36 @@ class _SampleWithDivergence(torch.autograd.Function):
     """One node that saves little more than its inputs. `python -m benchmarks.speed` shows what that gains."""
 
     @staticmethod
-    def forward(
-        ctx: Any, build: Any, table: Tensor, statistics: list[Tensor], *inputs: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        posterior = build(*inputs)
-        draws = posterior.draw(shared=True)
-        kl, values = posterior.divergence(table)
+    def forward(ctx: Any, settings: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        # The table is not a saved tensor: checkpointing would compute that again, from a prior that has moved on.
+        original, ctx.table, statistics, ctx.after_backward = settings
+        ctx.family = type(original)
+        ctx.constants = original.constants
+        posterior = original.rebuilt(in_place=True)
+        noise = posterior.draw()
+        kl, values = posterior.divergence(ctx.table)
         statistics += [sum_over_positions(value).detach() for value in values]
-        ctx.save_for_backward(*inputs, *draws, *posterior.worth_saving())
-        ctx.build = build
-        ctx.ends = len(inputs), len(inputs) + len(draws)
-        # Not a saved tensor: checkpointing would compute that again, from a prior that has moved on.
-        ctx.table = table
-        return posterior.code(draws), kl
+        ctx.save_for_backward(*inputs, noise, *posterior.worth_saving())
+        return posterior.code(noise), kl
 
     @staticmethod
     def backward(ctx: Any, grad_code: Tensor, grad_kl: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        inputs = saved[: ctx.ends[0]]
-        draws = saved[ctx.ends[0] : ctx.ends[1]]
+        inputs = saved[: len(ctx.needs_input_grad) - 1]
+        noise, *narrow = saved[len(inputs) :]
+        ctx.after_backward()
+        differentiated = torch.is_grad_enabled()
         with no_autocast(grad_code):
-            if not torch.is_grad_enabled():
-                posterior = ctx.build(*inputs)
-                posterior.restore(saved[ctx.ends[1] :])
-                return None, None, None, *posterior.gradients(draws, ctx.table, grad_code, grad_kl)
-            # The gradient is itself being differentiated, so autograd takes it from the formulas.
-            inputs = [each.view_as(each) if each.requires_grad else each.detach().requires_grad_() for each in inputs]
-            posterior = ctx.build(*inputs)
-            outputs = posterior.code(draws), posterior.divergence(ctx.table)[0]
-            return None, None, None, *torch.autograd.grad(outputs, inputs, (grad_code, grad_kl), create_graph=True)
+            if not differentiated and internals.may_overwrite(grad_code, grad_kl):
+                posterior = ctx.family(*inputs, *ctx.constants)
+                posterior.in_place = True
+                posterior.restore(narrow)
+                return None, *posterior.gradients(noise, ctx.table, grad_code, grad_kl)
+            with torch.enable_grad():  # Autograd takes the gradient from the formulas.
+                inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
+                posterior = ctx.family(*inputs, *ctx.constants)
+                outputs = posterior.code(noise), posterior.divergence(ctx.table)[0]
+            return None, *torch.autograd.grad(outputs, inputs, (grad_code, grad_kl), create_graph=differentiated)
 
 
 def sum_over_positions(values: Tensor) -> Tensor:

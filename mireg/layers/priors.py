@@ -1,7 +1,6 @@
 """The standard, learned and marginal priors, for every built-in family."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +8,13 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from .._utils import checks
-from .._utils.precision import widen, without_narrowing
+from .._utils.precision import widen
 from ..rates import internals
-from .posterior import Posterior, sum_over_positions
+from .posterior import Posterior
 
 # The marginal prior averages over all batches at first, and over about this many later.
 _MEMORY = 10
+_BLANK = 1e-7  # The size of a code that is all noise around exact zeros lies below this.
 
 
 class Snapshot(NamedTuple):
@@ -61,9 +61,9 @@ class Prior(nn.Module):
             return Snapshot(self.family.table(widen(self.bias).view(self.shape)), None)
         if self.kind == "standard":
             return Snapshot(widen(self.moments), None)
-        return Snapshot(widen(self.moments).clone(), None if self._is_fitted() else self.batches == 0)
+        return Snapshot(widen(self.moments).clone(), None if self.is_fitted() else self.batches == 0)
 
-    def _is_fitted(self) -> bool:
+    def is_fitted(self) -> bool:
         """Whether it is known to have seen a batch. Looking waits for the device, so that ends once it has."""
         if torch.compiler.is_compiling():
             return False
@@ -71,32 +71,35 @@ class Prior(nn.Module):
             self._known_fitted = bool(self.batches > 0)
         return self._known_fitted
 
-    @torch.no_grad()
-    def update(self, posterior: Posterior, snapshot: Snapshot, mask: Tensor | None, sums: list[Tensor] | None) -> None:
-        """Move a marginal prior towards the positions in `mask`. `sums` are each example's statistics, if known."""
+    def typical_size(self) -> Tensor:
+        """Of a feature, without a gradient."""
+        table = self.snapshot().table.detach() if self.kind == "learned" else widen(self.moments)
+        return self.family.typical_size(table)
+
+    def update(self, fitted: Tensor, start: Tensor | None, rebind: bool) -> None:
+        """Move a marginal prior towards the table of one batch.
+
+        Args:
+            fitted: That table.
+            start: Where the prior starts if it has seen no batch.
+            rebind: Leave the old buffer as it is, because a compiled graph may have saved it.
+        """
         if self.moments.itemsize < torch.float32.itemsize:  # FSDP casts buffers behind a module's back.
             self.moments = self.moments.float()
             self.batches = self.batches.float()
-        old = self.moments
-        table = snapshot.table
-        if snapshot.unfitted is not None:
-            table = torch.where(snapshot.unfitted, _pooled_fit(posterior, table, mask), table)
-            old = torch.where(self.batches == 0, table.to(old.dtype), old)
-            sums = None
-        fitted = _fit(posterior, table, mask, sums).to(old.dtype)
-        new = torch.lerp(old, fitted, (self.batches + 2).clamp_max_(_MEMORY).reciprocal_())
-        # An empty or overflowed batch is skipped, as GradScaler skips its step.
-        finite = new.sum().abs_() < math.inf
-        self.moments.copy_(torch.where(finite, new, self.moments))
-        self.batches.add_(finite)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        # A running average stalls or overflows in 16 bits, so the buffers survive `model.half()`.
-        buffers = {name: without_narrowing(fn)(buffer) for name, buffer in self.named_buffers(recurse=False)}
-        super()._apply(fn, recurse)
-        for name, buffer in buffers.items():
-            setattr(self, name, buffer)
-        return self
+        moments, batches = self.moments, self.batches
+        old = moments if start is None else torch.where(batches == 0, start.to(moments.dtype), moments)
+        new = torch.lerp(old, fitted.to(old.dtype), (batches + 2).clamp_max_(_MEMORY).reciprocal_())
+        # An empty or overflowed batch is skipped, as GradScaler skips its step. So is a first batch that is blank.
+        usable = new.sum().abs_() < math.inf
+        if start is not None:
+            usable &= self.family.typical_size(new) > _BLANK
+        if rebind:
+            self.moments = torch.where(usable, new, moments)
+            self.batches = batches + usable
+        else:
+            moments.copy_(torch.where(usable, new, moments))
+            batches.add_(usable)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
@@ -110,27 +113,36 @@ def _wide_default_dtype() -> torch.dtype:
     return torch.promote_types(torch.get_default_dtype(), torch.float32)
 
 
-def _fit(posterior: Posterior, table: Tensor, mask: Tensor | None, sums: list[Tensor] | None = None) -> Tensor:
+def is_by_example(mask: Tensor | None) -> bool:
+    """Whether a mask keeps or drops each index on its first axis whole."""
+    return mask is None or not any(mask.stride()[1:])
+
+
+def fit(posterior: Posterior, table: Tensor, mask: Tensor | None) -> Tensor:
     """The table of this batch alone. A variance is taken around `table`'s mean."""
-    positions = posterior.inputs[0].shape[1:-1].numel()
-    whole_examples = mask is None or not any(mask.stride()[1:])
-    if sums is None or not whole_examples:
-        statistics = posterior.divergence(table)[1]
-        if not whole_examples:
-            assert mask is not None
-            sums = [value.where(mask[..., None], 0).flatten(0, -2).sum(0) for value in statistics]
-            return posterior.refit(torch.stack(sums) / mask.sum(), table)
-        sums = [sum_over_positions(value) for value in statistics]
+    statistics = posterior.divergence(table)[1]
     if mask is None:
-        means = torch.stack([each.mean(0) for each in sums])
+        means = [value.flatten(0, -2).mean(0) for value in statistics]
+    else:
+        means = [value.where(mask[..., None], 0).flatten(0, -2).sum(0) / mask.sum() for value in statistics]
+    return posterior.refit(torch.stack(means), table)
+
+
+def fit_to_sums(
+    family: type[Posterior], sums: list[Tensor], shape: torch.Size, table: Tensor, mask: Tensor | None
+) -> Tensor:
+    """The same from each example's sums of the statistics, for a mask that `is_by_example`."""
+    stacked = torch.stack(sums)
+    if mask is None:
+        means = stacked.mean(1)
     else:
         kept = mask.unsqueeze(1).flatten(1)[:, :1]
-        means = torch.stack([each.where(kept, 0).sum(0) for each in sums]) / kept.sum()
-    return posterior.refit(means if positions == 1 else means / positions, table)
+        means = stacked.where(kept, 0).sum(1) / kept.sum()
+    return family.refit(means if len(shape) == 1 else means / shape[1:].numel(), table)
 
 
-def _pooled_fit(posterior: Posterior, table: Tensor, mask: Tensor | None) -> Tensor:
+def pooled_fit(posterior: Posterior, table: Tensor, mask: Tensor | None) -> Tensor:
     """One set of moments for all units, where a marginal prior starts. It has the scale of the first batch."""
     for _ in range(2):  # The first pass finds the mean, and the second the variance around it.
-        table = _fit(posterior, table, mask).mean(-1, keepdim=True).expand(table.shape)
+        table = fit(posterior, table, mask).mean(-1, keepdim=True).expand(table.shape)
     return table

@@ -14,7 +14,6 @@ from .._utils.precision import no_autocast, widen
 from ..rates.internals import exporting
 from . import draws as standard
 from .base import StochasticBottleneck
-from .draws import Draws
 from .noise import add_weighted_sum
 from .posterior import Posterior, smooth
 from .priors import Prior
@@ -44,6 +43,8 @@ class BernoulliRBMBottleneck(StochasticBottleneck):
         >>> rbm(torch.rand(50, 6)).unique().tolist()
         [0.0, 1.0]
     """
+
+    _WIDE = (*StochasticBottleneck._WIDE, "weight", "hidden_bias", "visible_bias", "input_mean", "input_std")
 
     input_mean: Tensor
     input_std: Tensor
@@ -97,7 +98,7 @@ class BernoulliRBMBottleneck(StochasticBottleneck):
             visible = self._visible(_coins(self._hidden_probs(visible)), sample=True)
         if self.gaussian:
             visible = visible * self.input_std + self.input_mean
-        return visible.movedim(-1, self.dim)
+        return visible.movedim(-1, self.dim).to(x.dtype)
 
     @torch.no_grad()
     def fit(
@@ -197,6 +198,7 @@ class BernoulliRBMBottleneck(StochasticBottleneck):
         return chains
 
     def _standardize(self, features: Tensor) -> Tensor:
+        features = self._for_the_weights(features)
         return (features - self.input_mean) / self.input_std if self.gaussian else features
 
     def _hidden_logits(self, visible: Tensor) -> Tensor:
@@ -239,7 +241,7 @@ class BernoulliPosterior(Bernoulli, Posterior):
 
     @staticmethod
     def prior(table: Tensor) -> Distribution:
-        return Bernoulli(smooth(table[0], 2))
+        return Bernoulli(smooth(table[0], 2), validate_args=False)
 
     @classmethod
     def adopt(cls, distribution: Distribution) -> Posterior | None:
@@ -253,28 +255,26 @@ class BernoulliPosterior(Bernoulli, Posterior):
     def is_as_built(self) -> bool:
         return self.logits is self.inputs[0]
 
-    def draw(self, shared: bool) -> Draws:
+    def draw(self) -> None:
         """The gradient does not depend on the coins, so `code` tosses them, and nothing is saved."""
-        return ()
 
-    def code(self, draws: Draws) -> Tensor:
+    def code(self, noise: Tensor) -> Tensor:
         """Exact zeros and ones, with the gradient of the probabilities."""
         probs = self.probs.detach()
-        coins = standard.uniform(probs).lt_(probs)
-        if torch.is_grad_enabled():
-            return (self.probs - probs).add_(coins)
-        return coins.add_(probs, alpha=0)  # So that a NaN stays one.
+        uniform = standard.uniform(probs)
+        if self.in_place:
+            return uniform.lt_(probs).add_(probs, alpha=0)  # So that a NaN stays one.
+        return (self.probs - probs) + (uniform < probs)
 
     def divergence(self, table: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Σ p (l − l₀) − softplus(l) + softplus(l₀), for the logits l of the posterior and l₀ of the prior."""
         prior = smooth(table[0], 2)
         entropy = F.softplus(self.logits).addcmul_(self.probs, self.logits, value=-1)  # The large terms cancel first.
         with no_autocast(prior):
-            return -add_weighted_sum(entropy.sum(-1) + torch.log1p(-prior).sum(), self.probs, prior.logit()), [
-                self.probs
-            ]
+            kl = -add_weighted_sum(entropy.sum(-1) + torch.log1p(-prior).sum(), self.probs, prior.logit())
+        return kl, [self.probs]
 
-    def gradients(self, draws: Draws, table: Tensor, grad_code: Tensor, grad_kl: Tensor) -> list[Tensor]:
+    def gradients(self, noise: Tensor, table: Tensor, grad_code: Tensor, grad_kl: Tensor) -> list[Tensor]:
         """dKL/dp = l − l₀."""
         grad = self.logits - smooth(table[0], 2).logit()
         torch.addcmul(grad_code, grad, grad_kl.unsqueeze(-1), out=grad)

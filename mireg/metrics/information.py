@@ -2,7 +2,6 @@
 
 import math
 import warnings
-import zlib
 from typing import Any
 
 import torch
@@ -10,22 +9,19 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._utils import checks
-from .._utils.names import match_name
 from .._utils.nested import logits_of
-from .._utils.precision import in_widest_float, widest_float
-from .._utils.ranks import process_rank
 from ..estimators import pairwise
-from ..estimators.accumulator import Accumulator, merge_by_layer
-from ..estimators.codes import Codes, EstimatorError
+from ..estimators.accumulator import Accumulator
+from ..estimators.codes import Codes, EstimatorError, only_call
+from ..estimators.drift import Drift
 from ..estimators.kernels import kernel_for
-from ..estimators.moments import FOLDS, Moments
-from ..rates.losses import label_marks
-from ..rates.reading import Charge, Reading, total
+from ..estimators.moments import FOLDS
+from ..layers.calls import LayerCall
+from ..rates.reading import Forward, RateError, labelled_in
 from .base import InformationMetric
 
 ESTIMATORS = "kl", "marginal", "covariance", "leave_one_out", "contrastive"
 _NEAR_CEILING = 1.0  # In nats.
-_NEWER_SHARE = 0.25  # The state is merged once its newer parts are this large beside the first.
 
 
 def at_ceiling(lower: float, examples: int) -> bool:
@@ -33,22 +29,10 @@ def at_ceiling(lower: float, examples: int) -> bool:
     return lower > math.log(examples) - _NEAR_CEILING
 
 
-def only_charges(reading: Reading, name: str | None = None) -> list[Charge]:
-    """The one call in each forward of the layer `name`, or of the only layer."""
-    found = [[each for each in charges if name in (None, each.call.layer.name)] for charges in reading.forwards]
-    if any(len(charges) > 1 for charges in found):
-        names = [charge.call.layer.name for charge in found[0]]
-        raise EstimatorError(
-            f"This estimator takes one call of one layer, and the forward ran {names}. Choose one with `layer=`, "
-            'use `mireg.measure` for each in turn, or use the "kl" estimator for the total.'
-        )
-    return [charge for charges in found for charge in charges]
-
-
 class _CodeMetric(InformationMetric):
-    parts: Any  # Packed accumulators: a list of them, or their concatenation while the ranks are synced.
     nats: Tensor
     count: Tensor
+    misaligned: Tensor
 
     def __init__(
         self,
@@ -60,20 +44,14 @@ class _CodeMetric(InformationMetric):
         ignore_index: int | None,
         **kwargs: Any,
     ) -> None:
-        checks.count("examples", examples, least=2)
-        if not (layer is None or isinstance(layer, str)):
-            raise TypeError(f"`layer` is a name from `mireg.bottlenecks(model)`, got {type(layer).__name__}.")
-        super().__init__(unit, (estimator, layer, examples, seed, ignore_index), **kwargs)
+        super().__init__(unit, layer, examples, seed, **kwargs)
         self.estimator = estimator
-        self.layer = layer
-        self.examples = examples
-        self.seed = seed
         self.ignore_index = ignore_index
-        self._in_forward = False
-        self._seen = 0  # Rows since the last reset. It deals out the folds, and seeds the sample.
+        self._drifts: dict[str, Drift] = {}
+        self._hidden: Tensor | float = 0.0  # What they have added to `nats` so far.
         self.add_sum("nats")
         self.add_sum("count", dtype=torch.long)
-        self.add_state("parts", [], "cat")
+        self.add_sum("misaligned", dtype=torch.long)
 
     def update(self, preds: Any, target: Tensor | None = None, mask: Tensor | None = None) -> None:
         """Add a batch.
@@ -87,32 +65,28 @@ class _CodeMetric(InformationMetric):
             if self.estimator == "kl":
                 raise ValueError('A posterior has no prior for "kl". Pass the model\'s output, or use "marginal".')
             return self._add_codes(Codes.of(preds, mask))
-        reading = self._read(preds, mask, label_marks(logits_of(preds), target, self.ignore_index))
-        names = {call.layer.name for call, _ in reading.charges}
-        name = None if self.layer is None else match_name(self.layer, sorted(names))
-        with torch.no_grad():
-            if self.estimator == "kl":
-                self._add_rates(reading, [each for each in reading.charges if name in (None, each.call.layer.name)])
-            else:
-                for charge in only_charges(reading, name):
-                    self._add_codes(Codes.charged(charge, reading.examples_of(charge.call)))
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        """Add a batch, and return its own value: NaN if it is too small for the estimator."""
-        self._in_forward = True
-        try:
-            value = super().forward(*args, **kwargs)
-        finally:
-            self._in_forward = False
-        self._merge_parts()
-        return value
+        logits = logits_of(preds)
+        self._follow(logits)
+        forward, is_the_output = self._forward_behind(logits)
+        labelled = labelled_in(logits, target, self.ignore_index)
+        if labelled is not None and is_the_output:
+            forward.keep_labelled(labelled)
+        elif labelled is not None:  # It is reported by `compute`, because looking would wait for the device.
+            self.misaligned = self.misaligned + (~labelled).sum().to(self.device)
+        if mask is not None:
+            forward.keep(mask)
+        if self.estimator == "kl":
+            return self._add_rates(forward)
+        self._add_codes(Codes.of_a_call(only_call(self._chosen(forward)), forward.size))
 
     def compute(self) -> Tensor:
         """The value for each example, in `unit`. NaN before any example."""
+        if not (self._in_forward or self.misaligned.is_meta) and self.misaligned:
+            raise RateError("Some targets are ignored, and only the model's own output lines up with them. Pass that.")
         if self.estimator == "kl":
-            return self._in_unit(self._total_rate() / self.count)
+            return self._in_unit(self.nats / self.count)
         try:
-            for accumulator in self._accumulators():
+            if (accumulator := self._accumulator()) is not None:
                 return self._in_unit(self._estimate(accumulator))
         except EstimatorError:
             if not self._in_forward:
@@ -120,86 +94,49 @@ class _CodeMetric(InformationMetric):
         return torch.full((), math.nan, device=self.device)
 
     def reset(self) -> None:
-        self.parts = []  # A new list, because a wrapper such as `Running` may hold the old one.
         super().reset()
         if not self._in_forward:
-            self._seen = 0
+            self._drifts = {}
+            self._hidden = 0.0
 
     def sync(self, *args: Any, **kwargs: Any) -> None:
-        if not self._is_synced and kwargs.get("should_sync", True) and self.distributed_available_fn():
-            # An idle rank must send the same dtype, and every rank a tensor on its device.
-            nothing = torch.empty(0, dtype=widest_float(self.device), device=self.device)
-            self.parts = [in_widest_float(part, self.device) for part in self.parts] or [nothing]
+        # It runs before every `compute`. A layer counts for at least what the best single prior would have charged.
+        if self._drifts and not (self._in_forward or self._is_synced):
+            hidden: Any = sum(drift.hidden_nats().to(self.nats) for drift in self._drifts.values())
+            self.nats = self.nats + (hidden - self._hidden)
+            self._hidden = hidden
         super().sync(*args, **kwargs)
 
-    def _copy_state_dict(self) -> dict[str, Any]:
-        # No part is ever changed in place, so none needs a copy.
-        states = {name: getattr(self, name) for name in self._defaults}
-        return {name: state.clone() if isinstance(state, Tensor) else list(state) for name, state in states.items()}
-
-    def _add_rates(self, reading: Reading, charges: list[Charge]) -> None:
-        self._follow(reading.logits)
-        sums = [charge.kl().sum().to(self.device) for charge in charges]
-        self.nats = self.nats + total(sums)
-        examples = reading.examples()
-        self.count = self.count + (examples.to(self.device) if isinstance(examples, Tensor) else examples)
-        for charge, nats in zip(charges, sums, strict=True):
-            if charge.call.prior_moves and charge.call.shape.numel():
-                moments = Moments.of(Codes.of(charge.call.distribution(), charge.mask), None, full=False)
-                layer = zlib.crc32(f"{charge.call.layer.name} {moments.means.shape}".encode()) % 2**24
-                part = Accumulator(layer, moments.family, nats.to(moments.means.device), moments).pack()
-                self.parts.append(in_widest_float(part, self.device))
-        self._merge_parts()
-
-    def _total_rate(self) -> Tensor:
-        """A prior that follows the batches could hide what their order tells, if they are sorted by class, say.
-
-        So a layer's rate counts for at least what the best single prior of its family would have charged.
-        """
-        nats = self.nats
-        if self._in_forward:  # One batch has one prior.
-            return nats
-        for accumulator in self._accumulators():
-            assert accumulator.moments is not None
-            least = accumulator.moments.per_unit().sum() * accumulator.moments.examples[0]
-            nats = nats + (least - accumulator.nats).clamp_min(0).to(nats)
-        return nats
+    def _add_rates(self, forward: Forward) -> None:
+        nats, examples = self.nats, forward.examples()
+        for each in self._chosen(forward):
+            call = each.call
+            nats = nats + each.nats().to(nats.device)
+            if isinstance(call, LayerCall) and (fit := call.batch_fit(each.mask)) is not None:
+                name = f"{call.layer.name} {call.layer.out_features}"
+                (self._drifts.get(name) or self._drifts.setdefault(name, Drift())).add(fit, each.positions())
+        count = self.count + (examples.to(nats.device) if isinstance(examples, Tensor) else examples)
+        vars(self).update(nats=nats, count=count)  # A module's own `__setattr__` would take as long as all the rest.
 
     def _add_codes(self, codes: Codes) -> None:
         if not codes.examples:
             return
         like = codes.fields[0]
         self._follow(like)
-        accumulator = Accumulator(0, codes.family, like.new_zeros(()))
         if self.estimator in ("marginal", "covariance"):
             full = self.estimator == "covariance"
-            folds = None if full else (self._seen + torch.arange(codes.examples, device="cpu")) % FOLDS
-            accumulator = Accumulator(0, codes.family, accumulator.nats, Moments.of(codes, folds, full))
-        else:
-            accumulator = accumulator.with_sample(codes, hash((self.seed, process_rank(), self._seen)))
-            if not len(accumulator.samples[0]):
-                return
-            pairwise.check_size(self.examples, (accumulator.samples[0].shape[1] - 2) // len(codes.fields))
-        self._seen += codes.examples
-        self.parts.append(accumulator.pack())
-        self._merge_parts()
-
-    def _merge_parts(self) -> None:
-        if self._in_forward or len(self.parts) < 2:
-            return
-        if sum(map(len, self.parts[1:])) >= _NEWER_SHARE * len(self.parts[0]):
-            # In place, because a MetricCollection may share this list.
-            self.parts[:] = [accumulator.cut_to(self.examples).pack() for accumulator in self._accumulators()]
-
-    def _accumulators(self) -> list[Accumulator]:
-        parts = [self.parts] if isinstance(self.parts, Tensor) else self.parts
-        return merge_by_layer([each for part in parts for each in Accumulator.unpack(part)], self.examples)
+            folds = None if full else (self._seen + torch.arange(codes.examples, device=like.device)) % FOLDS
+            return self._add(Accumulator.of_moments(codes, folds, full), codes.examples)
+        accumulator = Accumulator.of_a_sample(codes, self._next_seed())
+        if accumulator.sample.size:
+            pairwise.check_size(self.examples, (accumulator.sample.width - 2) // len(codes.fields))
+            self._add(accumulator, codes.examples)
 
     def _estimate(self, accumulator: Accumulator) -> Tensor:
         if accumulator.moments is not None:
             moments = accumulator.moments.in_float64()
             return moments.covariance() if moments.full else moments.marginal_by_fold().sum() / moments.examples.sum()
-        values = accumulator.sample(self.examples)[1]
+        values = accumulator.posteriors(self.examples)[1]
         kernel = kernel_for(accumulator.family, values, self.seed)
         if self.estimator == "jensen_shannon":
             return pairwise.jensen_shannon(kernel).mean()

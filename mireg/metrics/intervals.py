@@ -1,7 +1,7 @@
 """From estimates of bounds to a confidence interval."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -18,6 +18,9 @@ class Estimate(NamedTuple):
 
     value: float
     error: float
+
+    def __float__(self) -> float:
+        return float(self.value)
 
     def __str__(self) -> str:
         return f"{self.value:.2f} ± {self.error:.2f}"
@@ -36,11 +39,19 @@ class Bracket(NamedTuple):
 
     @staticmethod
     def between(lower: Estimate, upper: Estimate) -> "Bracket":
-        """Never negative, and never inverted: if the ends cross, either may be the one that failed."""
-        low, high = sorted([lower, upper])
-        return Bracket(low._replace(value=max(low.value, 0.0)), high._replace(value=max(high.value, 0.0)))
+        """No information is negative. Ends that cross stay crossed."""
+        return Bracket(lower._replace(value=max(lower.value, 0.0)), upper._replace(value=max(upper.value, 0.0)))
+
+    @property
+    def is_crossed(self) -> bool:
+        """Both ends allow for sampling error, so this shows that an assumption has failed."""
+        return self.lower.value > self.upper.value
 
     def __str__(self) -> str:
+        if self.is_crossed:
+            return f"unknown: at least {self.lower.value:.2f}, and yet at most {self.upper.value:.2f}"
+        if self.upper.value == math.inf:
+            return f"at least {self.lower.value:.2f}"
         return f"{self.lower.value:.2f} to {self.upper.value:.2f}"
 
 
@@ -88,11 +99,12 @@ class Mean(NamedTuple):
         return (_student(z, self.degrees_of_freedom) + correction) * self.estimate.error
 
 
-def least_upper_limit(means: Iterable[Mean], risk: float) -> Estimate:
-    """The least of several upper limits. Each gets a part of the risk, because the least is the likeliest to fail."""
-    means = list(means)
-    limits = [mean.upper_limit(risk / len(means)) for mean in means]
-    return min((limit for limit in limits if math.isfinite(limit.value)), default=limits[0])
+def least_upper_limit(means: Mapping[str, Mean], risk: float) -> tuple[str, Estimate]:
+    """The least of several upper limits, by name. They share the risk, since the least is the likeliest to fail."""
+    limits = {name: mean.upper_limit(risk / len(means)) for name, mean in means.items()}
+    finite = [name for name, limit in limits.items() if math.isfinite(limit.value)]
+    least = min(finite, key=limits.__getitem__, default=next(iter(limits)))
+    return least, limits[least]
 
 
 def _unseen_share(risk: float, examples: float) -> float:

@@ -1,5 +1,6 @@
 """Notice repeated examples. A copy is no new evidence, and a prior that has seen an example must not score its copy."""
 
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,14 @@ def fingerprints(batch: Batch, examples: int) -> Tensor:
     return total(hashes) if hashes else 4 * torch.randint(2**62, (examples,), device="cpu")
 
 
+def hashes_of_groups(groups: Iterable[Hashable] | Tensor) -> Tensor:
+    """A hash for each example that only those of its group share."""
+    numbers: dict[Hashable, int] = {}
+    ids = groups.tolist() if hasattr(groups, "tolist") else groups
+    own = torch.tensor([numbers.setdefault(each, len(numbers)) for each in ids], dtype=torch.long, device="cpu")
+    return (own + 1) << (64 - _IDENTITY_BITS)
+
+
 def identities_of(hashes: Tensor) -> Tensor:
     """The well-mixed high bits of each hash."""
     return (hashes >> (64 - _IDENTITY_BITS)) % 2**_IDENTITY_BITS
@@ -42,6 +51,7 @@ class Repeats(NamedTuple):
         independent: How many are no copy of an earlier one.
         in_common_inputs: How many have an input that comes at least `COMMON` times.
         copied: The identities of the inputs that have copies.
+        grouped: Whether the hashes are those of the user's groups, in which all examples count as copies.
     """
 
     examples: int
@@ -49,14 +59,15 @@ class Repeats(NamedTuple):
     independent: int
     in_common_inputs: int
     copied: Tensor
+    grouped: bool
 
     @staticmethod
-    def among(hashes: Tensor) -> "Repeats":
+    def among(hashes: Tensor, grouped: bool = False) -> "Repeats":
         values, counts = hashes.unique(return_counts=True)
-        is_common = counts >= COMMON
+        is_common = (counts >= COMMON) & (not grouped)
         common = int(counts[is_common].sum())
         copied = identities_of(values[(counts > 1) & ~is_common])
-        return Repeats(len(hashes), len(values), common + int((~is_common).sum()), common, copied)
+        return Repeats(len(hashes), len(values), common + int((~is_common).sum()), common, copied, grouped)
 
     def independent_of(self, examples: int) -> int:
         return max(round(examples * self.independent / self.examples), 1)
@@ -74,6 +85,8 @@ class Repeats(NamedTuple):
                 f"these {self.distinct:,} distinct examples, which are repeated so often that they stand for themselves"
             )
         about = "the distribution that the examples were drawn from"
+        if self.grouped:
+            return f"{about}, in {self.distinct:,} independent groups"
         if self.distinct == self.examples:
             return about
         return f"{about}. {self.examples - self.distinct:,} of the examples are repeats, which the errors allow for"

@@ -1,4 +1,4 @@
-"""The loss: task loss + β · rate, with the rate reduced exactly as the task loss is."""
+"""The loss: what `loss + beta * kl.mean()` does by hand."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -9,63 +9,70 @@ from torch import Tensor, nn
 
 from .._utils import checks
 from .._utils.names import match_name
-from .._utils.nested import logits_of
+from .._utils.nested import logits_of, map_tensors, tensors
+from .._utils.precision import widen
 from .._utils.ranks import average_over_ranks, distributed
 from ..attaching import lora
 from ..attaching.placing import MAP
 from ..attaching.tracking import require_bottlenecks, track
 from ..layers.priors import Prior
-from ..rates import internals, lookup
-from ..rates.losses import LossWatch, Terms, declared_task
-from ..rates.reading import Charge, Reading, total
+from ..rates import internals, lookup, memory
+from ..rates.rate import prepare_to_train
+from ..rates.reading import Count, Forward, RateError, labelled_in, total
 from ..rates.record import Layer
-from ..rates.tracker import DATA_PARALLEL, add_tracker
-from .collapse import CollapseWatch
+from ..rates.tracker import add_tracker
+from . import versions
+from .collapse import CollapseWarning
+from .declared import Declared, ignore_index_of, reduction_of
+from .finding import DATA_PARALLEL, find_forwards
 from .relative import AutoBeta, DefaultBeta
-from .schedules import Observation, Schedule
+from .schedules import Schedule
+from .sites import Site, at_least_one, by_example, shares_of, sites_of
 
 Beta = float | Schedule | None
-Count = Tensor | int
 
 _REDUCTIONS = "mean", "batchmean", "sum", "none"
 _LEAST_RATE = 1e-12
-_OWN_ATTRIBUTES = "criterion", "schedules", "model", "training", "free_nats", "task_loss", "rate", "counts"
+_OWN_ATTRIBUTES = "criterion", "schedules", "model", "training", "free_nats", "latest"
+_NO_TARGET: Any = object()
 
 
-class _Site(NamedTuple):
-    """What one layer passed in a batch."""
+class Latest(NamedTuple):
+    """What a call of the criterion saw, detached."""
 
-    number: int  # Its place among the sites. Older compilers cannot use the layer itself as a key.
-    layer: Layer
-    nats: Tensor
-    charges: list[Charge]
+    nats: list[Tensor]
+    examples: Count
+    loss: Tensor | None
+    terms: Count
 
-    def scalars(self) -> Count:
-        scalars = _at_least_one(total(charge.positions() for charge in self.charges) * self.layer.out_features)
-        return scalars.to(self.nats.device) if isinstance(scalars, Tensor) else scalars
+
+class _Scored(NamedTuple):
+    """A loss, and how it was reduced."""
+
+    loss: Tensor | None
+    terms: Count  # That the loss has.
+    count: Count  # That a fixed β's nats are divided by.
+    summed: bool = False
+    shares: Tensor | None = None  # Of an unreduced loss: which of its terms count.
+    lined_up: bool = False  # Whether they are those of the output itself.
 
 
 class InformationPenalty(nn.Module):
-    """Wraps a loss, and adds β times the rate of the output that it is given.
+    """Wraps a loss, and adds β times the mean rate of the forwards that its input was computed from.
 
-    That is eq. 58 of [Vera et al. (2023)](https://arxiv.org/abs/2010.11642). The batch's nats are divided by the same
-    count as the loss, and ignored targets are not charged. Like an optimizer, build it once the model is complete.
-    Attributes that it lacks are those of the wrapped loss.
+    That is eq. 58 of [Vera et al. (2023)](https://arxiv.org/abs/2010.11642). Like dropout, it is off in evaluation:
+    without gradients, or with the layers in eval mode, it returns the wrapped loss alone. Like an optimizer, build it
+    once the model is complete. Attributes that it lacks are those of the wrapped loss.
 
     Args:
         criterion: A loss module or function. None will do if you only call `penalty`.
         model: The model whose bottlenecks are charged. It does not become a submodule.
         beta: The price of one nat: a number, a schedule, or a dict with one of these for each layer name. Without it,
-            each layer gets a low price that fits its size and the scale of the loss.
+            each layer gets a low price that fits its size and the value of the loss.
         form: "linear" charges the rate R. "sqrt" charges (√(1 + R) − 1) · log n / √n, the scale of the paper's bound.
         dataset_size: The n of the square-root form.
         free_nats: A mean rate up to this is not charged.
-        reduction: How `criterion` reduces, if it is a function that sums and does not show it.
-
-    Attributes:
-        task_loss: The last call's mean loss without the penalty, detached.
-        rate: The last call's mean rate in nats for each example, detached.
-        counts: The numbers of examples and of loss terms that those two are the means of.
+        reduction: How `criterion` reduces, if it does not declare that. Only a fixed β and `task_loss` need it.
 
     Examples:
         >>> model = mireg.attach(nn.Linear(4, 3))
@@ -77,7 +84,7 @@ class InformationPenalty(nn.Module):
 
     def __init__(
         self,
-        criterion: Callable[..., Tensor] | None,
+        criterion: Callable[..., Any] | None,
         model: nn.Module,
         beta: Beta | Mapping[str, Beta] = None,
         *,
@@ -91,18 +98,17 @@ class InformationPenalty(nn.Module):
         self._sqrt_scale = _sqrt_scale(dataset_size) if form == "sqrt" else None
         self._reduction = reduction
         self.free_nats = free_nats
-        self.task_loss: Tensor | None = None
-        self.rate: Tensor | None = None
-        self.counts: tuple[Count, Count] = 0, 0
+        self.latest = Latest([], 0, None, 0)
         # As a child, the model would appear twice in the state dict of a module that holds both.
         vars(self)["model"] = model
         self._names = list(beta) if isinstance(beta, Mapping) else None
         self._named_layers: list[Layer] = []  # With a dict of β, the layer of each schedule.
         self._assign_schedules()
         self.schedules = nn.ModuleList(map(_as_schedule, beta.values() if isinstance(beta, Mapping) else [beta]))
-        self._watch = CollapseWatch()
+        self._collapse = CollapseWarning()
         self._prepare_schedules()
-        self._declare(declared_task(criterion))
+        if criterion is not None:
+            add_tracker(model).tasks.add(Declared.by(criterion).task)
         self.criterion = criterion  # Last, because attributes are passed through to it from here on.
 
     @property
@@ -111,145 +117,205 @@ class InformationPenalty(nn.Module):
         values = [float(f"{beta.item():.6g}") for beta in self.betas().values()]
         return values[0] if self._names is None else dict(zip(self._names, values, strict=True))
 
+    @property
+    def task_loss(self) -> Tensor | None:
+        """The last call's mean loss without the penalty, detached."""
+        return self.latest.loss
+
+    @property
+    def rate(self) -> Tensor | None:
+        """The last call's mean rate in nats for each example, detached. None if its tensor carried no rate."""
+        return total(self.latest.nats) / at_least_one(self.latest.examples) if self.latest.nats else None
+
+    @property
+    def counts(self) -> tuple[Count, Count]:
+        """The numbers of examples and of loss terms that those two are the means of."""
+        return self.latest.examples, self.latest.terms
+
     def betas(self) -> dict[str, Tensor]:
         """β under the names that it is logged with: "beta", or "beta/<layer>" for each layer."""
         names = ["beta"] if self._names is None else [f"beta/{name}" for name in self._names]
-        return {name: schedule.beta for name, schedule in zip(names, self._schedules(), strict=True)}
+        return {name: schedule.current() for name, schedule in zip(names, self._schedules(), strict=True)}
 
-    def forward(self, output: Any, target: Any, *args: Any, mask: Tensor | None = None, **kwargs: Any) -> Tensor:
+    def forward(
+        self, output: Any, target: Any = _NO_TARGET, *args: Any, mask: Tensor | None = None, **kwargs: Any
+    ) -> Any:
         """The wrapped loss plus the penalty. `mask` is as in `mireg.rate`, and other arguments go to the loss."""
-        if self.criterion is None:
+        criterion, declared = self.criterion, self._declared
+        if criterion is None:
             raise TypeError("This InformationPenalty wraps no loss. Add `criterion.penalty(output)` to your own.")
-        logits = logits_of(output)
-        # torch's own losses take one tensor. Any other loss sees the output as it is.
-        takes_logits = getattr(self.criterion, "__module__", "").startswith("torch.nn.")
-        watch = LossWatch()
-        loss = watch.run(self.criterion, logits if takes_logits else output, target, *args, **kwargs)
-        terms = watch.terms(self.criterion, logits, target, loss, self._reduction)
-        self._declare(terms.task)
-        needs_plain_loss = any(isinstance(schedule, AutoBeta) for schedule in self.schedules)
-        plain_share = watch.plain_share(self.criterion, logits, target) if needs_plain_loss else None
-        return loss + self._penalty(terms, mask, loss, plain_share, watch.share_of_chance)
+        args = args if target is _NO_TARGET else (target, *args)
+        if mask is not None and declared.takes_mask:
+            kwargs["mask"] = mask
+        result = criterion(logits_of(output) if declared.takes_logits else output, *args, **kwargs)
+        loss = _loss_in(result)
+        inputs = [logits_of(output)] if declared.takes_logits else _logits_first(output)
+        forwards, training = find_forwards(self.model, inputs, list(tensors([args, kwargs] if kwargs else args)))
+        scored = self._score(loss, forwards, inputs[0] if inputs else loss, target, mask, kwargs)
+        penalized = self._add_penalty(widen(loss), scored, forwards, training)
+        if not training:
+            return result
+        return penalized if result is loss else map_tensors(lambda each: penalized if each is loss else each, result)
 
     def penalty(
         self, output: Any, *, mask: Tensor | None = None, task_loss: Tensor | None = None, count: Count | None = None
     ) -> Tensor:
-        """The added term alone, for a model that computes its own mean loss.
+        """The added term alone, for a model that computes its own mean loss. It is zero in evaluation.
 
         Args:
             output: What the model returned.
             mask: As in `mireg.rate`.
-            task_loss: That loss, unless the output has it under "loss". `AutoBeta` needs it. Without it, the default β
-                takes the loss to be about one nat.
+            task_loss: That loss, unless the output is it or has it under "loss". `AutoBeta` needs it. Without it,
+                the default β takes the loss to be about one nat.
             count: The number of terms that the loss averages. By default it is the number of labels that a
                 transformers model was given, or else that of the head's predictions: examples, tokens or pixels.
         """
-        if task_loss is None and isinstance(output, Mapping):
-            task_loss = output.get("loss")
-        if task_loss is None and any(isinstance(schedule, AutoBeta) for schedule in self.schedules):
+        inputs = _logits_first(output)
+        if task_loss is None:
+            task_loss = output.get("loss") if isinstance(output, Mapping) else None if inputs[0].ndim else inputs[0]
+        forwards, training = find_forwards(self.model, inputs, [])
+        if training and task_loss is None and any(isinstance(schedule, AutoBeta) for schedule in self.schedules):
             raise ValueError("AutoBeta compares the training loss with the validation loss. Pass `task_loss=`.")
-        terms = _terms_of_an_own_loss(logits_of(output), count)
-        return self._penalty(terms, mask, task_loss, None, lambda: None)
+        counts = [_predictions_of_an_own_loss(forward, mask) for forward in forwards]
+        count = total(counts or [1]) if count is None else count
+        zero = inputs[0].new_zeros((), dtype=torch.float32)
+        loss = None if task_loss is None else task_loss.mean()
+        return self._add_penalty(zero, _Scored(loss, count, count), forwards, training)
 
     def step(self, validation_loss: float | Tensor | None = None) -> None:
         """Advance the schedule, on every rank.
 
         Call it after each optimizer step for `Warmup` and `TargetRate`, and after each validation, with the mean
-        task loss, for `AutoBeta`. A loop that does both suits every schedule.
+        loss, for `AutoBeta`. A loop that does both suits every schedule.
         """
-        if self.rate is None:  # No batch has shown the device yet, and the model may have moved.
+        if not self.latest.nats:  # No batch has shown the device yet, and the model may have moved.
             self._prepare_schedules()
         for schedule in self._schedules():
             schedule.step(validation_loss)
 
-    def _penalty(
-        self,
-        terms: Terms,
-        mask: Tensor | None,
-        loss: Tensor | None,
-        plain_share: Tensor | None,
-        share_of_chance: Callable[[], Tensor | None],
-    ) -> Tensor:
-        reading = Reading(terms.logits, mask, terms.counted, self.model)
-        reading.require_gradient()
-        sites = _sites(reading)
-        counts = reading.examples(), terms.number(reading)
-        examples, count = map(_at_least_one, counts)
-        training = torch.is_grad_enabled() and any(call.training for call, _ in reading.charges)
-        stateful = training and not internals.transforming()
-        batch = _observation(sites, examples, loss, count if terms.reduction != "mean" else None, plain_share)
-        batch = self._record(reading, batch, counts, training)
-        prices = {}
-        for index, group in self._groups(sites).items():
-            prices.update(self._prices(self._schedules()[index], group, batch, examples, count, stateful))
-        if stateful and not torch.compiler.is_compiling():
-            self._watch.observe(
-                lambda: torch.stack([site.nats.detach() for site in sites]).min() / count, share_of_chance
-            )
-        if terms.reduction == "none":
-            assert loss is not None
-            costs = total(prices[site.number] * reading.rates([site.layer]) for site in sites)
-            penalty = _shared_among_terms(reading, costs, terms, loss.shape)
-        else:
-            penalty = total(prices[site.number] * site.nats for site in sites)
-            penalty = penalty / count if terms.reduction == "mean" else penalty
-        return _refusing_silent_training(penalty, reading)
+    def _score(
+        self, loss: Tensor, forwards: list[Forward], logits: Tensor, target: Any, mask: Tensor | None, keywords: Any
+    ) -> _Scored:
+        """Leave out the forwards' padding, and read how the loss is reduced."""
+        declared = self._declared
+        reduction = self._reduction or reduction_of(self.criterion, keywords)
+        ignore_index = ignore_index_of(self.criterion, keywords)
+        labelled = labelled_in(logits, target, ignore_index, 1 if declared.elementwise is False else None)
+        lined_up = len(forwards) == 1 and lookup.tag_of(logits) is forwards[0].tag
+        if lined_up and labelled is not None:
+            forwards[0].keep_labelled(labelled)
+        terms = declared.terms(logits, reduction)
+        counts = []
+        for forward in forwards:
+            if mask is not None:
+                forward.keep(mask, optional=declared.takes_mask)
+            shape = forward.tag.shape
+            if terms is not None and logits.numel() == shape.numel():
+                size = terms
+            else:  # What was done to the logits changes nothing.
+                size = (
+                    shape.numel()
+                    if shape and declared.elementwise and reduction != "batchmean"
+                    else forward.predictions()
+                )
+            counts.append(size * forward.kept_share())
+        count = total(counts) if counts else len(logits) if logits.ndim else 1
+        if loss.ndim:
+            shares = shares_of(widen(loss.detach()), target, ignore_index)
+            in_order = lined_up and logits.stride(0) == max(logits.stride())
+            return _Scored(loss, shares.sum(), count, True, shares, in_order)
+        own_terms = labelled.sum() if labelled is not None else count if terms is None else terms
+        return _Scored(loss, own_terms, count, reduction == "sum")
 
-    def _record(self, reading: Reading, batch: Observation, counts: tuple[Count, Count], training: bool) -> Observation:
-        """Keep the batch's means for logging, and update the priors. Return the means as all ranks see them."""
-        if internals.transforming():  # Its tensors must not outlive the transform.
-            return batch
-        self.rate = batch.rate
-        self.task_loss = batch.loss
-        self.counts = counts
+    def _add_penalty(self, base: Tensor, scored: _Scored, forwards: list[Forward], training: bool) -> Tensor:
+        """`base` is the loss, or zero."""
+        if training:
+            prepare_to_train(forwards)
+        try:
+            with torch.set_grad_enabled(training):
+                sites = sites_of(forwards) if forwards else []
+        except RateError:
+            if training:
+                raise
+            sites = []
+        loss = None if scored.loss is None else widen(scored.loss.detach())
+        mean_loss = loss.sum() / at_least_one(scored.terms) if scored.summed and loss is not None else loss
+        examples = total(forward.examples() for forward in forwards) if forwards else 0
+        stateful = not internals.transforming()  # A transform's tensors must not outlive it.
+        if stateful:
+            vars(self)["latest"] = Latest([site.nats.detach() for site in sites], examples, mean_loss, scored.terms)
         if not training:
-            return batch
-        reading.update_priors()
-        record = reading.records[0]
-        batch = batch._replace(repeated=self._watch in record.readers)
-        record.readers.append(self._watch)
-        return self._synchronized(batch) if distributed() else batch
+            return base
+        if stateful:
+            mean_loss = self._observe(sites, mean_loss, scored)
+        for index, group in self._groups(sites).items():
+            schedule = cast(Schedule, self.schedules[index])
+            if stateful:
+                self._tell(schedule, group, examples, mean_loss, scored.count)
+            base = self._charge(base, schedule, group, examples, loss, scored, forwards)
+        return base
 
-    def _synchronized(self, batch: Observation) -> Observation:
-        """Average the losses and the running moments over the ranks, in one collective whichever layers ran."""
+    def _observe(self, sites: list[Site], loss: Tensor | None, scored: _Scored) -> Tensor | None:
+        """Return the loss as all ranks see it. They agree on the running moments in the same collective."""
+        if not torch.compiler.is_compiling():
+            memory.release_spent()
+            self._collapse.observe(lambda: torch.stack(self.latest.nats).min() / at_least_one(scored.count), loss)
+        if not distributed():
+            return loss
         priors = [layer.prior for layer in add_tracker(self.model).layers if isinstance(layer.prior, Prior)]
         shared = [buffer for prior in priors if prior.kind == "marginal" for buffer in prior.buffers()]
-        if batch.loss is None or batch.plain_loss is None or not any(each.relative for each in self._schedules()):
-            average_over_ranks(shared)
-            return batch
-        losses = torch.stack([batch.loss, batch.plain_loss])
-        average_over_ranks([losses, *shared])
-        return batch._replace(loss=losses[0], plain_loss=losses[1])
+        loss = None if loss is None else loss.clone()
+        average_over_ranks(shared if loss is None else [loss, *shared])
+        return loss
 
-    def _prices(
-        self, schedule: Schedule, sites: list[_Site], batch: Observation, examples: Count, count: Count, stateful: bool
-    ) -> dict[int, Tensor]:
-        """The price of a nat at each of one schedule's sites."""
-        if schedule.beta.device != batch.rate.device and not torch.compiler.is_compiling():
-            schedule.to(batch.rate.device)
-        if self._names is not None:
-            batch = batch._replace(rate=total(site.nats.detach() for site in sites) / examples)
-        if stateful:
-            schedule.observe(batch)
-        elif not internals.transforming():
-            schedule.observe_validation(batch)
-        last_scalars = sites[-1].scalars() if schedule.relative else 1
-        sharing = len(sites) if schedule.shared else 1
-        beta = schedule.price(batch, count / (last_scalars * sharing) if schedule.relative else 1, stateful)
+    def _tell(self, schedule: Schedule, sites: list[Site], examples: Count, loss: Tensor | None, count: Count) -> None:
+        device = sites[-1].nats.device
+        if not torch.compiler.is_compiling() and getattr(schedule, "beta", sites[-1].nats).device != device:
+            schedule.to(device)
+        loss = None if loss is None else loss.to(device)
+        if isinstance(schedule, DefaultBeta):
+            size = torch.ones_like(sites[-1].nats) if loss is None else loss
+            schedule.set_unit(size, count / sites[-1].scalars(), len(sites))
+        schedule.observe(lambda: total(site.nats.detach() for site in sites) / at_least_one(examples), loss)
+
+    def _charge(
+        self,
+        base: Tensor,
+        schedule: Schedule,
+        sites: list[Site],
+        examples: Count,
+        loss: Tensor | None,
+        scored: _Scored,
+        forwards: list[Forward],
+    ) -> Tensor:
+        """Add the penalty for one schedule's sites."""
+        form: Tensor | None = None
         if self.free_nats or self._sqrt_scale is not None:
-            rate = total(site.nats for site in sites) / examples
-            beta = beta * self._charged(rate) / rate.clamp_min(_LEAST_RATE)
-        prices = {site.number: beta for site in sites}
-        if schedule.relative:
-            prices.update({site.number: beta * (last_scalars / site.scalars()) for site in sites[:-1]})
-        return prices
+            rate = total(site.nats for site in sites) / at_least_one(examples)
+            form = self._charged(rate) / rate.clamp_min(_LEAST_RATE)
+        if isinstance(schedule, DefaultBeta):
+            # loss + strength · |loss| · nats per scalar. It is linear in the loss, so it needs no reduction.
+            strength = schedule.strength_of_each(len(sites))
+            strength = strength if form is None else strength * form
+            per_scalar = total(site.nats / site.scalars() for site in sites).to(base.device)
+            size = 1 if loss is None else loss.nan_to_num(0, 0, 0).abs_()
+            return base + per_scalar * (strength * size)
+        beta = schedule.beta.clone() if form is None else schedule.beta * form  # A step may come before the backward.
+        if scored.shares is not None and scored.lined_up:
+            costs = by_example(forwards[0], sites, [beta] * len(sites), scored.shares)
+            if costs is not None:
+                return base + costs
+        penalty = (beta * total(site.nats for site in sites)).to(base.device)
+        if scored.shares is not None:
+            return base + scored.shares * (penalty / at_least_one(scored.count))
+        return base + (penalty if scored.summed else penalty / at_least_one(scored.count))
 
     def _charged(self, rate: Tensor) -> Tensor:
         if self.free_nats:
             rate = (rate - self.free_nats).relu()
         return rate if self._sqrt_scale is None else ((1 + rate).sqrt() - 1) * self._sqrt_scale
 
-    def _groups(self, sites: list[_Site]) -> dict[int, list[_Site]]:
+    def _groups(self, sites: list[Site]) -> dict[int, list[Site]]:
         """The sites by the index of their schedule."""
         if self._names is None:
             return {0: sites}
@@ -273,17 +339,14 @@ class InformationPenalty(nn.Module):
         for schedule in self._schedules():
             if weight is not None and not weight.is_meta:
                 schedule.to(weight.device)
-            if isinstance(schedule, DefaultBeta):
-                schedule.expect(layers[-1].out_features)
+            if isinstance(schedule, DefaultBeta) and not self.latest.nats:
+                schedule.set_unit(
+                    schedule.unit[0], 1 / layers[-1].out_features, len(layers) if self._names is None else 1
+                )
             if isinstance(schedule, AutoBeta):
                 schedule.has_batch_norm = any(
                     getattr(each, "track_running_stats", False) for each in self.model.modules()
                 )
-
-    def _declare(self, task: str | None) -> None:
-        """Tell `predict` what the outputs mean."""
-        if task is not None and not torch.compiler.is_compiling():
-            add_tracker(self.model).task = task
 
     def _schedules(self) -> list[Schedule]:
         return cast(list[Schedule], list(self.schedules))
@@ -300,6 +363,9 @@ class InformationPenalty(nn.Module):
         # Not a property setter: nn.Module would go around one, and quietly keep a schedule as an unused child.
         if name == "beta":
             self._fix_beta(value)
+        elif name == "criterion":
+            super().__setattr__(name, value)
+            self._declared = Declared.by(value)
         elif self._passes_through(name):
             setattr(self.criterion, name, value)
         else:
@@ -319,15 +385,26 @@ class InformationPenalty(nn.Module):
         if type(current) is Schedule:
             current.beta.fill_(value)
         else:
-            self.schedules[0] = Schedule(value).to(current.beta.device)
+            self.schedules[0] = Schedule(value).to(current.current().device)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[f"{prefix}version"] = torch.tensor(float(versions.VERSION), dtype=torch.float32, device="cpu")
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # A run that was saved with a plain number goes on with it. In format 1, the default was one.
+        version = state_dict.pop(f"{prefix}version", None)
+        if version is not None and round(version.item()) > versions.VERSION:
+            raise ValueError(f"This criterion state has version {round(version.item())}. Upgrade mireg to read it.")
         for index, schedule in enumerate(self._schedules()):
-            keys = [key for key in state_dict if key.startswith(f"{prefix}schedules.{index}.")]
-            if type(schedule) is DefaultBeta and len(keys) == 1:
-                self.schedules[index] = Schedule(0.0).to(schedule.beta.device)
+            start = f"{prefix}schedules.{index}."
+            saved = {key.removeprefix(start): state_dict.pop(key) for key in list(state_dict) if key.startswith(start)}
+            if version is None:
+                schedule, saved = versions.migrated(schedule, saved)
+            elif type(schedule) is DefaultBeta and list(saved) == ["beta"]:  # A number was assigned to it.
+                schedule = Schedule(0.0)
+            self.schedules[index] = schedule
+            state_dict.update({start + name: value for name, value in saved.items()})
         super()._load_from_state_dict(state_dict, prefix, *args)
+        self._prepare_schedules()
 
 
 def _check_arguments(criterion: Any, model: nn.Module, form: str, free_nats: float, reduction: str | None) -> None:
@@ -359,87 +436,24 @@ def _as_schedule(beta: Beta) -> Schedule:
     return Schedule(float(beta))
 
 
-def _terms_of_an_own_loss(logits: Tensor, count: Count | None) -> Terms:
-    output = lookup.as_output(logits)
-    labels = None if output is None else output.record.host_labels
-    counted = None
-    if labels is not None:
-        count = labels[1] if count is None else count
-        if labels[0] is not None and labels[0].shape == logits.shape[:-1]:
-            counted = labels[0].unsqueeze(-1)
-    return Terms(logits, counted, count, "mean", per_prediction=True)
+def _loss_in(result: Any) -> Tensor:
+    """A loss may return its parts too: the total comes first, or is named "loss"."""
+    named = result.get("loss") if isinstance(result, Mapping) else result
+    for loss in tensors(result if named is None else named):
+        return loss
+    raise TypeError(f"The wrapped loss must return a tensor, got {type(result).__name__}.")
 
 
-def _sites(reading: Reading) -> list[_Site]:
-    layers: list[Layer] = []
-    charges: list[list[Charge]] = []
-    for charge in reading.charges:
-        if charge.call.layer not in layers:
-            layers.append(charge.call.layer)
-            charges.append([])
-        charges[layers.index(charge.call.layer)].append(charge)
-    sites = []
-    for number, layer in enumerate(layers):
-        nats = total(charge.kl().sum() for charge in charges[number])
-        sites.append(_Site(number, layer, nats.to(reading.logits.device), charges[number]))
-    return sites
+def _logits_first(output: Any) -> list[Tensor]:
+    found = list(tensors(output))
+    return found if len(found) < 2 else [logits_of(output), *found]
 
 
-def _observation(
-    sites: list[_Site], examples: Count, loss: Tensor | None, summed_terms: Count | None, plain_share: Tensor | None
-) -> Observation:
-    rate = total(site.nats.detach() for site in sites) / examples
-    if loss is None:
-        return Observation(rate, None, None)
-    loss = loss.detach().float().to(rate.device)
-    loss = loss if summed_terms is None else loss.sum() / summed_terms
-    return Observation(rate, loss, loss if plain_share is None else loss * plain_share)
-
-
-def _shared_among_terms(reading: Reading, costs: Tensor, terms: Terms, shape: torch.Size) -> Tensor:
-    """Each example's penalty, shared evenly among its terms that count. Their sum is the "sum" reduction."""
-    owners = reading.example_of_each_row().to(costs.device)
-    if not len(owners):
-        return costs.new_zeros(shape)
-    if shape.numel() % len(owners) or (shape[0] != len(owners) and len(shape) > 1):
-        raise ValueError(
-            f"Cannot share out the rates of {len(owners)} rows over a loss of shape {tuple(shape)}. "
-            "Compute that loss yourself, and add `criterion.penalty(output)` to its mean."
-        )
-    counts = terms.counted is not None and terms.counted.numel() == shape.numel()
-    weights = cast(Tensor, terms.counted).to(costs) if counts else costs.new_ones(shape)
-    weights = weights.reshape(len(owners), -1)
-    terms_of_each = torch.zeros_like(costs).index_add(0, owners, weights.sum(1))
-    return ((costs / terms_of_each.clamp_min(1))[owners, None] * weights).view(shape)
-
-
-def _at_least_one(count: Count) -> Count:
-    return count.clamp_min(1) if isinstance(count, Tensor) else max(count, 1)
-
-
-def _refusing_silent_training(penalty: Tensor, reading: Reading) -> Tensor:
-    """Without noise the rate is free, and training would drive it to zero. Evaluating the loss is fine."""
-    if not torch.is_grad_enabled() or internals.transforming():
-        return penalty
-    for call, _ in reading.charges:
-        if call.silent_by_default and call.differentiable:
-            trained = next((weight for weight in call.layer.parameters() if weight.requires_grad), None)
-            if trained is not None:
-                return penalty + _RefuseGradient.apply(trained, call.layer.name).to(penalty)
-    return penalty
-
-
-class _RefuseGradient(torch.autograd.Function):
-    """Zero. Its backward runs only if the layer's weights get a gradient, so gradients of the input still work."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, name: str) -> Tensor:
-        ctx.layer_name = name
-        return torch.zeros((), device=weight.device)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> None:
-        raise RuntimeError(
-            f"{ctx.layer_name!r} is in eval mode, so it added no noise, and its rate would cost nothing to train away. "
-            "Call `model.train()`, or `layer.train()` for each of `mireg.bottlenecks(model).values()`."
-        )
+def _predictions_of_an_own_loss(forward: Forward, mask: Tensor | None) -> Count:
+    """Leave out what a transformers model's labels and a user's mask do, and count the rest."""
+    labels = next((call.host_labels for call, _ in reversed(forward.calls) if call.host_labels is not None), None)
+    if labels is not None and labels[0] is not None and forward.tag.shape[:-1] in (labels[0].shape, ()):
+        forward.keep_labelled(labels[0])
+    if mask is not None:
+        forward.keep(mask)
+    return forward.predictions() * forward.kept_share() if labels is None or mask is not None else labels[1]

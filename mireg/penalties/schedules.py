@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,22 +13,6 @@ from .._utils.precision import without_narrowing
 from .._utils.ranks import average_over_ranks
 
 
-class Observation(NamedTuple):
-    """The means of one batch, detached.
-
-    Attributes:
-        rate: In nats for each example.
-        loss: The task loss for each term, if the criterion has seen it.
-        plain_loss: The same without class weights, label smoothing and mixup, as a validation loss is.
-        repeated: Whether this is a further loss on the same forward.
-    """
-
-    rate: Tensor
-    loss: Tensor | None
-    plain_loss: Tensor | None
-    repeated: bool = False
-
-
 class Schedule(nn.Module):
     """A constant β, and the base of the rules that change it.
 
@@ -36,30 +20,24 @@ class Schedule(nn.Module):
     FSDP would cast to 16 bits and DDP would overwrite with those of its first rank.
     """
 
-    #: Whether each layer's price is divided by its size.
-    relative: ClassVar[bool] = False
-    #: Whether it is also divided by the number of layers.
-    shared: ClassVar[bool] = False
     beta: Tensor
 
-    def __init__(self, beta: float) -> None:
+    def __init__(self, beta: float | None) -> None:
         super().__init__()
         self._state_names: list[str] = []
-        self.add_state("beta", beta)
+        if beta is not None:
+            self.add_state("beta", beta)
 
     def add_state(self, name: str, value: float | list[float]) -> None:
         self._state_names.append(name)
         setattr(self, name, torch.tensor(value, dtype=torch.float32, device="cpu"))
 
-    def observe(self, batch: Observation) -> None:
-        """Take note of a training batch, before it is charged."""
+    def observe(self, rate: Callable[[], Tensor], loss: Tensor | None) -> None:
+        """Take the means of a training batch, before it is charged."""
 
-    def observe_validation(self, batch: Observation) -> None:
-        """Take note of a batch that is not trained on."""
-
-    def price(self, batch: Observation, terms_per_scalar: Tensor | float, training: bool) -> Tensor:
-        """β at the last layer. It is a copy, so that a step before the backward does not change it."""
-        return self.beta.clone()
+    def current(self) -> Tensor:
+        """β at the last layer."""
+        return self.beta
 
     def step(self, validation_loss: float | Tensor | None) -> None:
         """Update β."""
@@ -84,15 +62,10 @@ class Schedule(nn.Module):
         *_: Any,
     ) -> None:
         saved = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
-        saved = self.migrate(saved)
         missing += [prefix + name for name in self._state_names if name not in saved]
         unexpected += [prefix + name for name in saved if name not in self._state_names]
         for name in saved.keys() & self._state_names:
             getattr(self, name).copy_(saved[name])
-
-    def migrate(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Turn the state of an earlier release into this one's."""
-        return saved
 
 
 class StepReminder:
@@ -129,9 +102,9 @@ class _PerStep(Schedule):
             "Call `criterion.step()` after each optimizer step.",
         )
 
-    def observe(self, batch: Observation) -> None:
-        loss = torch.zeros_like(batch.rate) if batch.loss is None else batch.loss
-        seen = torch.stack([torch.ones_like(batch.rate), batch.rate, loss])
+    def observe(self, rate: Callable[[], Tensor], loss: Tensor | None) -> None:
+        nats = rate()
+        seen = torch.stack([torch.ones_like(nats), nats, torch.zeros_like(nats) if loss is None else loss.to(nats)])
         self.totals.add_(torch.where(seen.sum().isfinite(), seen, 0))
         self._reminder.count_batch()
 

@@ -29,7 +29,7 @@ def describe(record: Record, model: Any, inputs: dict[str, Any], output: Any) ->
         elif mask is not None and mask.shape == call.shape:
             call.mask = mask.to(call.device, torch.bool)
     if record.calls and isinstance(labels := inputs.get("labels"), Tensor):
-        record.host_labels = counted_labels(model, labels)
+        record.calls[-1].host_labels = counted_labels(model, labels)
 
 
 def attention_mask(model: Any, inputs: dict[str, Any]) -> Tensor | None:

@@ -1,75 +1,19 @@
 """Every private torch API that mireg relies on. A new release of torch should break no other file."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.hooks import RemovableHandle
 
-Node = Any  # A `torch.autograd.graph.Node`, whose attributes depend on its operation.
-
-_UNSIGNED_RANGE = 2**64
-
-
-class Edge(NamedTuple):
-    """A tensor's place in the autograd graph: one output of one node."""
-
-    node: Node
-    output: int
-
-    @staticmethod
-    def of(tensor: Tensor) -> "Edge":
-        return Edge(tensor.grad_fn, tensor.output_nr)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.node._input_metadata[self.output].shape)
-
-
-def inputs_of(node: Node) -> list[Edge]:
-    """The tensors that went into an operation. One that needs no gradient has no node."""
-    return [Edge(*pair) for pair in node.next_functions]
-
-
-def before_ddp(edge: Edge) -> Edge:
-    """DistributedDataParallel may pass all of a model's outputs through one node, which changes none of them."""
-    if operation_name(edge.node) != "_DDPSink":
-        return edge
-    sources = inputs_of(edge.node)
-    if len(sources) == len(edge.node._input_metadata):
-        return sources[edge.output]
-    alike = [source for source in sources if source.node is not None and source.shape == edge.shape]
-    return alike[0] if len(alike) == 1 else edge  # Some outputs were no tensors, and have no input.
-
-
-def operation_name(node: Node) -> str:
-    """Such as "Slice" for `SliceBackward0`."""
-    return node.name().rpartition("::")[2].partition("Backward")[0]
+Node = Any  # A `torch.autograd.graph.Node`.
 
 
 def creation_order(node: Node) -> int:
-    """Nodes are numbered as they are made."""
     return node._sequence_nr()
-
-
-def argument(node: Node, name: str) -> Any:
-    """What an operation was called with, or None if it takes no such argument or `backward` has freed it."""
-    try:
-        value = getattr(node, f"_saved_{name}")
-    except (AttributeError, RuntimeError):
-        return None
-    return tuple(map(_signed, value)) if isinstance(value, tuple) else _signed(value)
-
-
-def _signed(value: Any) -> Any:
-    # Autograd reports a negative integer as an unsigned one.
-    return value - _UNSIGNED_RANGE if isinstance(value, int) and value >= _UNSIGNED_RANGE // 2 else value
-
-
-def in_place_operation(node: Node) -> Node | None:
-    """The operation that a `CopySlices` node applied to a view."""
-    return getattr(node, "_wrapped_node", None)
 
 
 def version(tensor: Tensor) -> int:
@@ -77,8 +21,14 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def with_a_new_node(tensor: Tensor) -> Tensor:
+    """The same memory, behind a node that outlasts in-place changes, as that of a view does not."""
+    return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
 
 
 def fresh_alias(tensor: Tensor) -> Tensor:
@@ -88,19 +38,8 @@ def fresh_alias(tensor: Tensor) -> Tensor:
     with torch.inference_mode(False):  # Inference tensors do neither.
         if type(tensor) is not Tensor:
             return tensor.clone()
-        return tensor.new_empty(0).set_(
-            tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-        )
-
-
-def detached_from_its_base(tensor: Tensor) -> Tensor:
-    """A linear layer returns token logits as a view. Its matrix product saves no result, so they need not be one."""
-    base = tensor._base
-    if base is None or base.grad_fn is None or operation_name(base.grad_fn) != "Addmm" or not eager():
-        return tensor
-    if not (tensor.is_contiguous() and base.is_contiguous() and tensor.numel() == base.numel()):
-        return tensor
-    return torch.ops.aten._unsafe_view(tensor, tensor.shape)
+        storage = tensor.untyped_storage()
+        return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def transforming() -> bool:
@@ -113,11 +52,28 @@ def eager() -> bool:
     return not (torch.compiler.is_compiling() or transforming())
 
 
+def may_overwrite(*tensors: Tensor) -> bool:
+    """Whether results may be changed in place. Selective checkpointing keeps them, and batched gradients are larger."""
+    if not eager() or any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
+        return False
+    return all(type(mode).__module__ != "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def exporting(x: object) -> bool:
+def keeps_the_graph() -> bool:
+    """Whether the backward pass that is under way has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def in_reentrant_checkpoint() -> bool:
+    """Unlike `no_grad`, the forward of an autograd function turns forward-mode gradients off as well."""
+    return eager() and not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def exporting(x: object = None) -> bool:
     # Under torch.compile, older versions of torch answer `is_exporting` with a constant True. Their flag is right.
     exported = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
     return exported or torch.jit.is_tracing() or isinstance(x, torch.fx.Proxy)
@@ -125,6 +81,20 @@ def exporting(x: object) -> bool:
 
 def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+@contextmanager
+def uncompiled(model: nn.Module) -> Iterator[None]:
+    """Run a compiled model's own Python, so that hooks which were added after compiling take part."""
+    with ExitStack() as stack:
+        for module in filter(is_compiled, model.modules()):
+            if module._compiled_call_impl is not None:
+                stack.callback(setattr, module, "_compiled_call_impl", module._compiled_call_impl)
+                module._compiled_call_impl = None
+            if "_orig_mod" in module._modules:
+                stack.callback(vars(module).__setitem__, "forward", vars(module)["forward"])
+                vars(module)["forward"] = module._orig_mod
+        yield
 
 
 def is_replica(module: nn.Module) -> bool:
@@ -139,6 +109,11 @@ def items_of(container: nn.Module) -> dict[str, nn.Module]:
 
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def run_last(module: nn.Module, forward_hook: RemovableHandle) -> None:
+    if len(module._forward_hooks) > 1:
+        module._forward_hooks.move_to_end(forward_hook.id)  # type: ignore[attr-defined]
 
 
 @contextmanager

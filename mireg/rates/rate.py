@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._utils.names import match_name
-from .reading import Reading
+from . import internals
+from .reading import Forward, read
 
 
 def rate(output: Any, *, mask: Tensor | None = None, layer: str | None = None, positions: bool = False) -> Tensor:
@@ -14,13 +16,14 @@ def rate(output: Any, *, mask: Tensor | None = None, layer: str | None = None, p
     Like the penalty, it updates a marginal prior: once for each forward in training mode, if gradients are on.
 
     Args:
-        output: What the model returned, or a tensor computed from it row by row.
+        output: What the model returned, or a reshaped view of all of it.
         mask: Of shape `(batch,)` or `(batch, *positions)`, true where it counts.
         layer: The name of one bottleneck, or a dotted part of it. Without it, the rates of all are added.
         positions: Give one layer's rate at each of its pixels or tokens, with zeros for padding.
 
     Returns:
-        A differentiable tensor of shape `(batch,)` or `(batch, *positions)`, in float32 or wider.
+        A differentiable tensor of shape `(batch,)` or `(batch, *positions)`, in float32 or wider. The examples are in
+        the order in which the layer saw them.
 
     Examples:
         >>> model = mireg.attach(nn.Linear(4, 3))
@@ -28,23 +31,36 @@ def rate(output: Any, *, mask: Tensor | None = None, layer: str | None = None, p
         >>> mireg.rate(logits).shape, mireg.rate(logits, positions=True).shape
         (torch.Size([2]), torch.Size([2, 5]))
     """
-    reading = Reading(output, mask)
-    reading.require_gradient()
-    layers = {call.layer.name: call.layer for call, _ in reading.charges}
+    forward = read(output, mask)
+    layers = {call.layer.name: call.layer for call, _ in forward.calls}
     chosen = [] if layer is None else [layers[match_name(layer, layers)]]
-    rates = _at_positions(reading, chosen) if positions else reading.rates(chosen)
-    reading.update_priors()
+    rates = _at_positions(forward, chosen) if positions else forward.rates(chosen)
+    if torch.is_grad_enabled():
+        prepare_to_train([forward])
     return rates
 
 
-def _at_positions(reading: Reading, layers: list[Any]) -> Tensor:
-    charges = [charge for charge in reading.charges if not layers or charge.call.layer in layers]
-    if len(charges) > 1:
-        names = [call.layer.name for call, _ in charges]
+def prepare_to_train(forwards: list[Forward]) -> None:
+    """Refuse a rate that has lost its gradient, and let the marginal priors learn."""
+    calls = [each for forward in forwards for each in forward.calls if each.call.training]
+    for call, _ in calls:
+        if call.reentrant:
+            raise RuntimeError(
+                f"The bottleneck {call.layer.name!r} ran inside a reentrant checkpoint, so its rate cannot be trained. "
+                "Checkpoint with `use_reentrant=False`."
+            )
+    if not internals.transforming():  # Its tensors must not outlive the transform.
+        for call, mask in calls:
+            if call.differentiable:
+                call.update_prior(mask)
+
+
+def _at_positions(forward: Forward, layers: list[Any]) -> Tensor:
+    calls = [each for each in forward.calls if not layers or each.call.layer in layers]
+    if len(calls) > 1:
+        names = [call.layer.name for call, _ in calls]
         raise ValueError(
             f"`positions=True` takes one call of one layer, and the forward ran {names}. Choose one with `layer=`."
         )
-    (charge,) = charges
-    if not reading.is_the_output():
-        raise ValueError("`positions=True` takes the model's own output, and not a tensor that was computed from it.")
-    return charge.kl().movedim(charge.call.batch_axis or 0, 0)
+    ((call, mask),) = calls
+    return call.kl(mask).movedim(call.batch_axis or 0, 0)

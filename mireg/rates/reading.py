@@ -1,292 +1,207 @@
-"""The rate of an output: KL(q(u|x) ‖ prior) in nats, summed over units, positions and layers."""
+"""The calls behind a tensor, and which of their positions count."""
 
+import math
 from collections.abc import Collection, Iterable
-from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .._utils.axes import class_axis
 from .._utils.nested import logits_of
-from . import internals, lookup, operations
-from .alignment import Alignment
-from .lookup import Output
-from .operations import UNUSED, AlignmentError, Marks
-from .record import Call, Record
-from .tracker import add_tracker
+from . import internals, lookup
+from .record import TAG, Call, Tag
 
-EXPLICIT_WAY = (
-    "Take the rate from the model's own output instead, with `criterion.penalty(output)`, `metric.update(output)` or "
-    "`mireg.rate(output)`, and choose examples with `mask=`."
+Count = Tensor | int
+
+NO_RATE = (
+    "This tensor carries no rate. Either no bottleneck ran (the head was replaced or skipped, attached after "
+    "compiling, or placed by hand in a model without `mireg.track`), or the tensor was detached or computed without "
+    "gradients. Pass the model's own output."
 )
 
 
-class Charge(NamedTuple):
+class RateError(RuntimeError):
+    """A rate cannot be read as it was asked for. The message names a way that works."""
+
+
+class MaskedCall(NamedTuple):
     """A call, and the positions of it that count. A mask of None keeps all."""
 
     call: Call
     mask: Tensor | None
 
-    def kl(self) -> Tensor:
-        kl = self.call.kl()
-        return kl if self.mask is None else kl.where(self.mask, 0)
+    def nats(self) -> Tensor:
+        return self.call.nats(self.mask)
+
+    def positions(self) -> Count:
+        return self.call.shape.numel() if self.mask is None else self.mask.sum()
 
     def by_example(self, values: Tensor, examples: int, trailing: int = 0) -> Tensor:
         """Values at the call's positions, as (examples, positions, ...). Frames in the batch axis become positions."""
         if self.call.batch_axis is None or self.call.shape[self.call.batch_axis] % max(examples, 1):
-            raise AlignmentError(f"It cannot be told which axis of {self.call.layer.name!r} has the examples.")
-        positions = self.call.shape.numel() // max(examples, 1)
-        return values.movedim(self.call.batch_axis, 0).reshape(
-            examples, positions, *values.shape[values.ndim - trailing :]
-        )
-
-    def positions(self) -> Tensor | int:
-        return self.call.shape.numel() if self.mask is None else self.mask.sum()
+            raise RateError(f"It cannot be told which axis of {self.call.layer.name!r} has the examples.")
+        shape = examples, self.call.shape.numel() // max(examples, 1), *values.shape[values.ndim - trailing :]
+        return values.movedim(self.call.batch_axis, 0).reshape(shape)
 
 
-class _Source:
-    """One output behind the tensor that is read.
+class Forward:
+    """One forward's calls, without its padding.
 
     Attributes:
-        rows: Which row of that tensor each element of the output goes into. None if the tensor is the output.
-        live: The elements that go into a row that counts. None means all.
-        kept: The examples that count. None means all.
+        size: The number of its examples.
+        kept: Those that count. None means all.
     """
 
-    def __init__(self, output: Output, calls: list[Call], rows: Marks | None, live: Marks | None) -> None:
-        self.record = output.record
-        self.alignment = Alignment(output, calls)
-        self.rows = rows
-        self.live = None if live is None or visibly_all(live) else live
+    def __init__(self, tag: Tag, calls: list[Call]) -> None:
+        self.tag = tag
+        self.calls = [MaskedCall(call, call.mask) for call in calls]
+        self.size = _count_examples(tag, calls)
         self.kept: Tensor | None = None
-        self.charges = [Charge(call, call.mask) for call in calls]
+        self._labelled: Tensor | None = None
 
-    def leave_out_unused(self) -> None:
-        if self.live is None:
-            return
-        try:
-            self._narrow([self._live_positions(charge.call, self.live) for charge in self.charges])
-        except AlignmentError:
-            if self.live.is_meta or not self.live.all():  # With nothing to leave out, nothing needs to line up.
-                raise
-            return
-        if self.alignment.calls[-1].batch_axis is not None:
-            self.kept = self.alignment.by_example(self.live).any(1)
+    def examples(self) -> Count:
+        return self.size if self.kept is None else self.kept.sum()
 
-    def apply(self, mask: Tensor) -> None:
-        """Keep what a user's mask keeps. It has one row for each example of this forward."""
-        examples = mask.unsqueeze(1).flatten(1).any(1)
-        masks = []
-        for call, _ in self.charges:
-            if mask.ndim > 1 and mask.shape == _batch_first(call):
-                masks.append(mask.movedim(0, call.batch_axis or 0))
-            else:
-                masks.append(self.alignment.spread(call, examples))
-        self._narrow(masks)
-        self.kept = examples if self.kept is None else examples & self.kept.to(examples.device)
+    def predictions(self) -> int:
+        """How many examples, tokens or pixels the output scores."""
+        shape, last = self.tag.shape, self.calls[-1].call
+        if not shape:
+            by_hand = not last.layer.attachment and last.layer.dim == -1
+            return last.shape.numel() if last.layer.at_head or by_hand else self.size
+        axis = class_axis(shape, self.tag.strides, last.shape, last.layer.dim == -1)
+        return math.prod([size for at, size in enumerate(shape) if at != axis])
 
-    def _live_positions(self, call: Call, live: Marks) -> Tensor:
-        if self.alignment.reads_positions(call):
-            return self.alignment.by_position(call, live)
-        # Deeper in the model, a token without a label still informs those that have one.
-        return self.alignment.spread(call, self.alignment.by_example(live).any(1))
+    def kept_share(self) -> Tensor | int:
+        """Of those predictions."""
+        head = self.calls[-1]
+        kept = head.mask if self._scores_each_position(head.call, self.predictions()) else self._labelled
+        kept = self.kept if kept is None else kept
+        return 1 if kept is None else kept.sum() / max(kept.numel(), 1)
 
-    def _narrow(self, masks: list[Tensor]) -> None:
-        for at, ((call, old), mask) in enumerate(zip(self.charges, masks, strict=True)):
-            mask = mask.to(call.device, non_blocking=True)
-            self.charges[at] = Charge(call, (mask if old is None else mask & old).expand(call.shape))
-
-
-class Reading:
-    """The bottleneck calls behind a tensor, and which of their positions count.
-
-    Args:
-        output: What the model returned, or a tensor that was computed from it.
-        mask: A user's choice of examples or positions.
-        counted: Boolean marks on the logits, true where the loss counts them.
-        model: If given, the calls of other models are left out.
-    """
-
-    def __init__(
-        self, output: Any, mask: Tensor | None = None, counted: Marks | None = None, model: nn.Module | None = None
-    ) -> None:
-        self.logits = logits_of(output)
-        self._model = model
-        self._slots: list[Tensor] | None = None
-        try:
-            self._sources = self._find_sources(None if counted is None or visibly_all(counted) else counted)
-            for source in self._sources:
-                source.leave_out_unused()
-            if mask is not None:
-                self._apply(mask)
-        except AlignmentError as error:
-            raise AlignmentError(f"{error} {EXPLICIT_WAY}") from None
-        self.records = [source.record for source in self._sources]
-        self.forwards = [source.charges for source in self._sources]
-        self.charges = self.forwards[0] if len(self.forwards) == 1 else _each_call_once(self.forwards)
-
-    def is_the_output(self) -> bool:
-        return self._sources[0].rows is None
-
-    def examples(self) -> Tensor | int:
-        """How many examples count."""
-        if len(self._sources) == 1:
-            (source,) = self._sources
-            return source.alignment.examples if source.kept is None else source.kept.sum()
-        return self.kept().sum()
-
-    def examples_of(self, call: Call) -> int:
-        """How many examples the forward of a call had."""
-        return self._first_source_of(call).alignment.examples
-
-    def predictions(self) -> Tensor | int:
-        """How many predictions count: one for each token or pixel at the head, or else one for each example."""
-        heads = [(source.alignment, source.charges[-1]) for source in self._sources]
-        if all(len(head.call.shape) > 1 and alignment.reads_positions(head.call) for alignment, head in heads):
-            return total(head.positions() for _, head in heads)
-        return self.examples()
-
-    def rates(self, layers: Collection[nn.Module] = ()) -> Tensor:
-        """The rate of each example in `layers`, or in all, in the order of the tensor's rows."""
-        try:
-            return self._in_order([self._rates_of(source, layers) for source in self._sources])
-        except AlignmentError as error:
-            raise AlignmentError(
-                f"{error} One rate for each example needs that, and the total does not: use the criterion with a mean "
-                "or a sum, or `mireg.MutualInformation()`."
-            ) from None
-
-    def kept(self) -> Tensor:
-        """Whether each example counts."""
-        kept = []
-        for source in self._sources:
-            everything = self.logits.new_ones(source.alignment.examples, dtype=torch.long)
-            kept.append(everything if source.kept is None else source.kept.to(everything))
-        return self._in_order(kept) > 0
-
-    def example_of_each_row(self) -> Tensor:
-        """For each index on the tensor's first axis, the place of its example in `rates`."""
-        owners = torch.full((len(self.logits) + 1,), UNUSED, device="cpu")  # Unused marks land in the spare entry.
-        for source, slots in zip(self._sources, self._example_slots(), strict=True):
-            rows = self._rows_by_example(source)
-            owners[rows] = slots[:, None].expand(rows.shape)
-        if not operations.used(owners[:-1]).all():
-            raise AlignmentError(f"Some rows of this tensor carry no rate. {EXPLICIT_WAY}")
-        return owners[:-1]
-
-    def update_priors(self) -> None:
-        if torch.is_grad_enabled() and not internals.transforming():
-            for call, mask in self.charges:
-                if call.training and call.differentiable:
-                    call.update_prior(mask)
-
-    def require_gradient(self) -> None:
-        for call, _ in self.charges:
-            if call.training and not call.differentiable and self.logits.requires_grad and torch.is_grad_enabled():
-                raise RuntimeError(
-                    f"The bottleneck {call.layer.name!r} ran without gradients, so its rate cannot be trained. "
-                    "Checkpoint with `use_reentrant=False`, and keep the layer outside `torch.no_grad()`."
-                )
-
-    def _find_sources(self, counted: Marks | None) -> list[_Source]:
-        output = lookup.as_output(self.logits)
-        if output is not None and (output.record.withdrawn or self._is_wanted(output.record) or output.edge is None):
-            return [_Source(output, self._calls_of(output), None, counted)]
-        numbers = operations.numbered(len(self.logits), 0, self.logits.ndim)
-        found = lookup.trace(self.logits, numbers, self._is_wanted)
-        if counted is None:
-            lives = [operations.used(rows) for _, rows in found]
-        else:
-            lives = [live for _, live in lookup.trace(self.logits, counted, self._is_wanted)]
-        sources = [
-            _Source(output, self._calls_of(output), rows, live)
-            for (output, rows), live in zip(found, lives, strict=True)
-        ]
-        _check_rows(sources, len(self.logits))
-        return sources
-
-    def _is_wanted(self, record: Record) -> bool:
-        return len(self._own(record.calls)) > 0
-
-    def _own(self, calls: list[Call]) -> list[Call]:
-        if self._model is None:
-            return calls
-        tracker = add_tracker(self._model)
-        return [call for call in calls if tracker.owns(call.layer, self._model)]
-
-    def _calls_of(self, output: Output) -> list[Call]:
-        record = output.record
-        if record.withdrawn:
-            raise AlignmentError(record.withdrawn)
-        if self._model is not None and record.maker is add_tracker(self._model).token:
-            return record.calls
-        if not (calls := self._own(record.calls)):
-            raise AlignmentError(lookup.FOREIGN)
-        # Only a part of the model ran in this forward. The rest may have run before it.
-        ran = [call.layer for call in calls]
-        missing = [] if self._model is None else [each for each in add_tracker(self._model).layers if each not in ran]
-        if output.edge is not None and (missing or record.maker is None):
-            earlier = self._own(lookup.earlier_calls(output.edge))
-            calls = [call for call in earlier if record.maker is None or call.layer in missing] + calls
-        return calls
-
-    def _apply(self, mask: Tensor) -> None:
-        examples = self._count_rows()
-        shapes = {(examples,), *((examples, *_batch_first(call)[1:]) for call in self._sources[0].alignment.calls)}
+    def keep(self, mask: Tensor, optional: bool = False) -> None:
+        """Keep what a user's mask keeps. An `optional` one that does not fit is meant for something else."""
+        shapes = {(self.size,)} | {_batch_first(call) for call, _ in self.calls if self._rows(call) == self.size}
         if tuple(mask.shape) not in shapes:
+            if optional:
+                return
             raise ValueError(
-                f"The mask has shape {tuple(mask.shape)}. Use one of {sorted(shapes)}, True where it counts."
+                f"The mask has shape {tuple(mask.shape)}. It describes the forward's batch, so use one of "
+                f"{sorted(shapes)}, True where it counts."
             )
         mask = mask.bool()
-        if self.is_the_output():
-            return self._sources[0].apply(mask)
-        for source, slots in zip(self._sources, self._example_slots(), strict=True):
-            source.apply(mask[slots.to(mask.device)])  # An example that is not in the tensor is left out already.
+        fitting = [call for call, _ in self.calls if mask.ndim > 1 and mask.shape == _batch_first(call)]
+        self._narrow({call: mask.movedim(0, _batch_axis(call)) for call in fitting}, _any_in_each_row(mask))
 
-    def _rates_of(self, source: _Source, layers: Collection[nn.Module]) -> Tensor:
-        rates = [
-            source.alignment.gather(charge.call, charge.kl()).to(self.logits.device)
-            for charge in self.charges
-            if (not layers or charge.call.layer in layers) and self._first_source_of(charge.call) is source
-        ]
-        return total(rates) if rates else self.logits.new_zeros(source.alignment.examples, dtype=torch.float32)
+    def keep_labelled(self, labelled: Tensor) -> None:
+        """`labelled` has an entry for each of the output's predictions, in the order of their memory."""
+        # Deeper in the model, a token without a label still informs those that have one.
+        heads = {
+            call: labelled.reshape(call.shape)
+            for call, _ in self.calls
+            if self._scores_each_position(call, labelled.numel())
+        }
+        last = self.calls[-1].call
+        if last in heads and self._rows(last) == self.size:
+            by_example = heads[last].movedim(last.batch_axis or 0, 0)
+        elif self.tag.shape[:1] in ((self.size,), ()) and self.size and self.tag.record.time_first is None:
+            by_example = labelled.reshape(self.size, -1)
+        else:
+            return
+        if all(call in heads or self._has_whole_examples(call) for call, _ in self.calls):
+            self._labelled = labelled
+            self._narrow(heads, _any_in_each_row(by_example))
 
-    def _first_source_of(self, call: Call) -> _Source:
-        return next(source for source in self._sources if call in source.alignment.calls)
+    def rates(self, layers: Collection[nn.Module] = ()) -> Tensor:
+        """The rate of each example in `layers`, or in all."""
+        rates = []
+        for call, mask in self.calls:
+            if not layers or call.layer in layers:
+                self._require_whole_examples(call)
+                rows = call.nats(mask, by_row=True).to(self.calls[-1].call.device)
+                rates.append(rows if len(rows) == self.size else rows.view(self.size, -1).sum(1))
+        return total(rates)
 
-    def _count_rows(self) -> int:
-        if self.is_the_output():
-            return self._sources[0].alignment.examples
-        return 1 + max((int(slots.max()) for slots in self._example_slots() if len(slots)), default=UNUSED)
+    def has_whole_examples(self) -> bool:
+        return all(self._has_whole_examples(call) for call, _ in self.calls)
 
-    def _in_order(self, values: list[Tensor]) -> Tensor:
-        """Put a value for each example of each forward into the order of the tensor's rows."""
-        if self.is_the_output():
-            return values[0]
-        size = self._count_rows()
-        slots = torch.cat(self._example_slots()) % (size + 1)  # The unused examples land in the spare entry.
-        return values[0].new_zeros(size + 1).index_add(0, slots.to(values[0].device), torch.cat(values))[:size]
+    def _narrow(self, masks: dict[Call, Tensor], examples: Tensor) -> None:
+        for at, (call, old) in enumerate(self.calls):
+            mask = masks.get(call)
+            if mask is None:
+                self._require_whole_examples(call)
+                rows = examples[:, None].expand(-1, self._rows(call) // max(self.size, 1)).flatten()
+                mask = rows.view([-1 if axis == call.batch_axis else 1 for axis in range(len(call.shape))])
+            mask = mask.to(call.device)
+            self.calls[at] = MaskedCall(call, (mask if old is None else mask & old).expand(call.shape))
+        self.kept = examples if self.kept is None else examples & self.kept.to(examples.device)
 
-    def _example_slots(self) -> list[Tensor]:
-        """For each source, the place of each of its examples among those of the tensor."""
-        if self._slots is None:
-            past_the_end = len(self.logits)
-            first_rows = []
-            for source in self._sources:
-                rows = self._rows_by_example(source)
-                first_rows.append(rows.where(operations.used(rows), past_the_end).amin(1))
-            order = torch.cat(first_rows).unique()
-            self._slots = [torch.searchsorted(order, rows).where(rows < past_the_end, UNUSED) for rows in first_rows]
-        return self._slots
+    def _scores_each_position(self, call: Call, predictions: int) -> bool:
+        placed_last_by_hand = call is self.calls[-1].call and not call.layer.attachment
+        in_memory = tuple(self.tag.shape[axis] for axis in memory_order(self.tag.strides)[:2])
+        transposed = len(call.shape) > 1 and in_memory == (call.shape[1], call.shape[0]) != tuple(call.shape[:2])
+        return (call.layer.at_head or placed_last_by_hand) and call.shape.numel() == predictions and not transposed
 
-    def _rows_by_example(self, source: _Source) -> Tensor:
-        numbers = operations.numbered(len(self.logits), 0, self.logits.ndim) if source.rows is None else source.rows
-        rows = source.alignment.by_example(numbers)
-        owners = operations.numbered(len(rows), 0, 2).expand(rows.shape)
-        last_owner = owners.new_empty(len(self.logits) + 1).index_put_((rows,), owners)
-        if (operations.used(rows) & (last_owner[rows] != owners)).any():
-            raise AlignmentError("A row of this tensor holds several examples.")
-        return rows
+    def _has_whole_examples(self, call: Call) -> bool:
+        """Several rows for each example are in an order that a host library or the output itself shows."""
+        rows = self._rows(call)
+        if rows == self.size:
+            return call.batch_axis is not None
+        last = self.calls[-1].call
+        shown = self.tag.record.from_host or (last.shape == (rows,) and self.predictions() == rows)
+        return shown and self.size > 0 and rows % self.size == 0
+
+    def _require_whole_examples(self, call: Call) -> None:
+        if not self._has_whole_examples(call):
+            _batch_axis(call)
+            raise RateError(
+                f"{call.layer.name!r} saw {tuple(call.shape)} positions, and it cannot be told which of them belong to "
+                f"which of {self.size} examples. Their mean needs no order: use the criterion or "
+                "`mireg.MutualInformation()` without a mask, or `mireg.rate(output, positions=True)`."
+            )
+
+    @staticmethod
+    def _rows(call: Call) -> int:
+        return call.shape[call.batch_axis or 0]
+
+
+def read(output: Any, mask: Tensor | None = None) -> Forward:
+    """The forward of an output, or of a reshaped view of all of it."""
+    logits = logits_of(output)
+    tag = lookup.tag_of(logits)
+    if tag is None:
+        if not (lookup.tags_behind([logits]) or hasattr(internals.view_base(logits), TAG)):
+            raise RateError(NO_RATE)
+        raise RateError(
+            "This tensor was computed from an output, and one rate for each example needs the output itself. Use "
+            "`mireg.rate(output)[rows]`. If the model's parts are called one by one, `mireg.track` the last of them."
+        )
+    forward = Forward(tag, tag.record.calls)
+    if mask is not None:
+        forward.keep(mask)
+    return forward
+
+
+def labelled_in(logits: Tensor, target: Any, ignore_index: int | None, axis: int | None = None) -> Tensor | None:
+    """Which class indices are not ignored, in the order of the logits' memory. None if all, or if they are none."""
+    if not isinstance(target, Tensor) or target.is_floating_point() or ignore_index is None or not target.ndim:
+        return None
+    if target.dtype in (torch.bool, torch.uint8) and ignore_index < 0:
+        return None
+    labelled = target != ignore_index
+    if labelled.is_cpu and internals.eager() and labelled.all():  # On another device, looking would wait for it.
+        return None
+    if axis is None:
+        axis = class_axis(logits.shape, logits.stride(), target.shape)
+    axes = [at for at in range(logits.ndim) if at != axis]
+    shape = [logits.shape[at] for at in axes]
+    if math.prod(shape) != labelled.numel():
+        return None
+    return labelled.reshape(shape).permute(memory_order([logits.stride(at) for at in axes]))
+
+
+def memory_order(strides: Any) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
 
 
 def total(values: Iterable[Any]) -> Any:
@@ -295,9 +210,24 @@ def total(values: Iterable[Any]) -> Any:
     return sum(others, first)
 
 
-def visibly_all(marks: Marks) -> bool:
-    """Whether all are true, if that can be seen without waiting for a device."""
-    return marks.device.type == "cpu" and internals.eager() and bool(marks.all())
+def _count_examples(tag: Tag, calls: list[Call]) -> int:
+    shape = tag.shape
+    for call in reversed(calls):
+        if not shape:
+            return call.shape[call.batch_axis or 0]
+        for axes in range(2, len(call.shape) + 1):
+            flattened = math.prod(call.shape[:axes]) == shape[0]
+            if flattened or (len(shape) > 2 and call.shape[:2] == (shape[1], shape[0])):
+                return call.shape[call.batch_axis or 0]
+    has_tokens = len(shape) > 2 or shape == calls[-1].shape
+    if has_tokens and shape[:2] == tag.record.time_first:
+        return shape[1]
+    squeezed = len(shape) == 1 and calls[-1].shape == (1,)  # One example's logits.
+    return 1 if squeezed else shape[0]
+
+
+def _any_in_each_row(mask: Tensor) -> Tensor:
+    return mask if mask.ndim == 1 else mask.flatten(1).any(1)
 
 
 def _batch_first(call: Call) -> tuple[int, ...]:
@@ -305,31 +235,10 @@ def _batch_first(call: Call) -> tuple[int, ...]:
     return (shape[1], shape[0], *shape[2:]) if call.batch_axis else shape
 
 
-def _check_rows(sources: list[_Source], size: int) -> None:
-    """Each row must come from a forward, and from only one through the same layers."""
-    filled = []
-    for source in sources:
-        assert source.rows is not None
-        filled.append(
-            torch.zeros(size + 1, dtype=torch.bool, device="cpu").index_fill_(0, source.rows.flatten(), True)[:-1]
+def _batch_axis(call: Call) -> int:
+    if call.batch_axis is None:
+        raise RateError(
+            f"The model is time-first, and {call.layer.name!r} saw as many steps as examples, so it cannot be told "
+            "which axis is which. Use `batch_first=True`."
         )
-    if not torch.stack(filled).any(0).all():
-        raise AlignmentError("Part of this tensor carries no rate.")
-    for (first, first_rows), (second, second_rows) in combinations(zip(sources, filled, strict=True), 2):
-        overlap = bool((first_rows & second_rows).any())
-        if first.record is second.record and not torch.equal(first_rows, second_rows):
-            raise AlignmentError("This tensor repeats the examples of a forward.")
-        if overlap and _are_rivals(first.record, second.record):
-            raise AlignmentError("This tensor mixes the outputs of several forwards.")
-
-
-def _are_rivals(first: Record, second: Record) -> bool:
-    return first is not second and first.maker is not None and first.maker is second.maker
-
-
-def _each_call_once(forwards: list[list[Charge]]) -> list[Charge]:
-    masks: dict[Call, Tensor | None] = {}
-    for call, mask in (charge for charges in forwards for charge in charges):
-        other = masks.get(call, mask)
-        masks[call] = None if mask is None or other is None else mask | other
-    return [Charge(call, mask) for call, mask in masks.items()]
+    return call.batch_axis

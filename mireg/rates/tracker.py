@@ -13,16 +13,21 @@ from torch import Tensor, nn
 
 from .._utils.nested import map_tensors, tensors
 from . import hosts, internals
-from .internals import Edge
-from .record import Call, Layer, Record, Retention, tag
+from .memory import Posteriors, Retention
+from .record import CALL, Call, Layer, Record, tag
 
 _ATTRIBUTE = "_mireg_tracker"
-DATA_PARALLEL = "nn.DataParallel's replicas cannot be charged. Use DistributedDataParallel, as `torchrun` does."
-_INSIDE = "This tensor comes from inside the model, or is a view of an output that was changed in place."
+#: Compiled code cannot tag an autograd node, so the outputs of this many training forwards are kept to be recognized.
+COMPILED_IN_FLIGHT = 8
 
 
 class _Token:
     """Stands for a tracker in its records. The tracker itself would form a cycle with compiled outputs."""
+
+
+class _Outputs:
+    def __init__(self, *outputs: Tensor) -> None:
+        self.tensors = outputs
 
 
 class _Forward:
@@ -33,22 +38,18 @@ class _Forward:
         # Weak, because an interrupted forward is never closed. The compiler cannot trace that, and needs none.
         self.module = (lambda: module) if torch.compiler.is_compiling() else weakref.ref(module)
         self.record = Record(tracker.token)
-        self.inner_records: list[Record] = []
+        self.posteriors = Posteriors()
         self.attention_masks: list[Tensor] = []  # Those that were given to transformers models inside.
 
 
-#: By thread, from the outermost forward to the innermost.
-_open_forwards: dict[int, list[_Forward]] = {}
-#: The latest outputs of each compiled model, because compiled code cannot tag an autograd node.
-_with_compiled_outputs: "weakref.WeakSet[Tracker]" = weakref.WeakSet()
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.forwards: list[_Forward] = []  # From the outermost to the innermost.
+
+
+_thread = _Thread()
+_trackers: "weakref.WeakSet[Tracker]" = weakref.WeakSet()
 _lone_calls = Retention()
-
-
-def thread() -> int:
-    """The compiler cannot trace threads, so compiled code counts as the main thread, which is 0."""
-    if torch.compiler.is_compiling() or threading.current_thread() is threading.main_thread():
-        return 0
-    return threading.get_ident()
 
 
 class Tracker:
@@ -56,30 +57,32 @@ class Tracker:
 
     def __new__(cls, *_: Any) -> "Tracker":
         self = super().__new__(cls)
-        _with_compiled_outputs.add(self)  # Here, so that copies are listed too.
+        _trackers.add(self)  # Here, so that copies are listed too.
         return self
 
     def __init__(self, module: nn.Module) -> None:
         self.token = _Token()
         self.layers: list[Layer] = []
         self.irreplaceable: list[Layer] = []  # Those without which the model computes another function.
-        self.task: str | None = None  # What the penalty's loss says that the outputs mean.
+        self.tasks: set[str] = set()  # What the penalties' losses say that the outputs mean.
         self.retention = Retention()
-        self.compiled_outputs: list[Tensor] = []
+        self.compiled_outputs = (_Outputs(),) * COMPILED_IN_FLIGHT
+        self.compiled_posteriors = Posteriors()
         self.batch_axes: dict[str, int] = {}  # By layer, for a batch that is as long as it is large.
         self.from_host = hosts.is_transformers_model(module)
         self.parameters = tuple(inspect.signature(module.forward).parameters)
         self.handles = [
-            module.register_forward_pre_hook(self.open, prepend=True),
             module.register_forward_hook(self.close, with_kwargs=True, always_call=True),
+            module.register_forward_pre_hook(self.open, prepend=True),
         ]
-        for each in filter(_is_time_first, module.modules()):
-            self.handles.append(each.register_forward_pre_hook(_note_time_first))
+        for each in module.modules():
+            if isinstance(each, (nn.RNNBase, nn.MultiheadAttention)) and not each.batch_first:
+                self.handles.append(each.register_forward_pre_hook(_declare_time_first))
         if self.from_host and "forward" not in vars(module):
             vars(module)["forward"] = MethodType(_tracked_forward(type(module).forward), module)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "compiled_outputs": []}
+        return {**vars(self), "compiled_outputs": (_Outputs(),) * COMPILED_IN_FLIGHT}
 
     def owns(self, layer: Layer, module: nn.Module) -> bool:
         """Whether `layer` is in `module` now. PEFT, for one, swaps layers for copies."""
@@ -88,67 +91,62 @@ class Tracker:
         return layer in self.layers
 
     def open(self, module: nn.Module, args: Any) -> None:
-        if internals.exporting(None):
+        if internals.exporting():
             return
+        if not torch.compiler.is_compiling():
+            internals.run_last(module, self.handles[0])  # The hooks of FSDP and DeepSpeed replace the outputs.
         self._pop()  # Whatever an interrupted forward left.
-        self.compiled_outputs = []
-        _open_forwards.setdefault(thread(), []).append(_Forward(self, module))
+        _thread.forwards.append(_Forward(self, module))
 
     def close(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-        forward = None if internals.exporting(None) else self._pop()
+        forward = None if internals.exporting() else self._pop()
         if forward is None or output is None:
             return None
         record = forward.record
         self._check_nothing_vanished(module, record)
-        self._read_layout(forward, module, {**dict(zip(self.parameters, args, strict=False)), **kwargs}, output)
+        self._read_layout(forward, module, args, kwargs, output)
         if not record.calls:
             return None
-        for inner in forward.inner_records:
-            inner.withdraw(_INSIDE)
-        for outer in _enclosing():
-            if all(call in outer.record.calls for call in record.calls):
-                outer.inner_records.append(record)
-        if internals.is_replica(module):
-            record.withdraw(DATA_PARALLEL)
         output = map_tensors(lambda tensor: tag(tensor, record), output)
         if torch.compiler.is_compiling():
-            self.compiled_outputs = [tensor for tensor in tensors(output) if tensor.requires_grad]
-        if not any(tensor.requires_grad for tensor in tensors(output)):
-            _retain(self.retention, record)
+            self._keep_compiled(forward, output)
+        elif not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors(output)):
+            self.retention.add(record)
         return output
+
+    def _keep_compiled(self, forward: _Forward, output: Any) -> None:
+        self.compiled_posteriors.items = []
+        self.compiled_posteriors = forward.posteriors
+        if torch.is_grad_enabled() and any(call.training for call in forward.record.calls):
+            self.compiled_outputs = (*self.compiled_outputs[1:], _Outputs(*tensors(output)))
 
     def _pop(self) -> _Forward | None:
         """End this tracker's forward on this thread, and any that were left open inside it."""
-        forwards = _enclosing()
-        for depth, forward in enumerate(forwards):
+        for depth, forward in enumerate(_thread.forwards):
             if forward.tracker is self:
-                if depth:
-                    _open_forwards[thread()] = forwards[:depth]
-                else:
-                    del _open_forwards[thread()]
+                del _thread.forwards[depth:]
                 return forward
         return None
 
-    def _read_layout(self, forward: _Forward, module: nn.Module, inputs: dict[str, Any], output: Any) -> None:
+    def _read_layout(
+        self, forward: _Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+    ) -> None:
         record = forward.record
         if self.from_host:
+            inputs = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
             hosts.describe(record, module, inputs, output)
-            if (mask := hosts.attention_mask(module, inputs)) is not None:
-                for outer in _enclosing():
-                    outer.attention_masks.append(mask)
+            mask = hosts.attention_mask(module, inputs)
+            for outer in _thread.forwards:
+                outer.attention_masks += [] if mask is None else [mask]
+                outer.record.from_host |= outer.record.calls == record.calls  # A wrapper, such as PEFT's.
         elif forward.attention_masks:
             hosts.share_attention_mask(record, forward.attention_masks)
         if record.time_first is not None:
+            steps, examples = record.time_first
             for call in record.calls:
-                call.batch_axis = self._batch_axis(call, record.time_first)
-
-    def _batch_axis(self, call: Call, time_first: tuple[int, ...]) -> int | None:
-        if len(call.shape) < 2:
-            return 0
-        steps, examples = time_first
-        if steps != examples or steps == 1:
-            self.batch_axes[call.layer.name] = 1 if call.shape[:2] == time_first else 0
-        return self.batch_axes.get(call.layer.name)
+                if steps != examples or steps == 1 or len(call.shape) < 2:
+                    self.batch_axes[call.layer.name] = int(call.shape[:2] == record.time_first)
+                call.batch_axis = self.batch_axes.get(call.layer.name)
 
     def _check_nothing_vanished(self, module: nn.Module, record: Record) -> None:
         for layer in self.irreplaceable:
@@ -160,31 +158,33 @@ class Tracker:
                 )
 
 
-def note(call: Call, code: Tensor) -> bool:
-    """Add a call to every forward of this thread that it is part of, and say whether there was one."""
+def posteriors() -> Posteriors:
+    """Where a new call keeps its posterior."""
+    return _thread.forwards[0].posteriors if torch.compiler.is_compiling() and _thread.forwards else Posteriors()
+
+
+def record_call(call: Call, code: Tensor) -> Tensor:
+    """Add a call to every forward of this thread that it is part of. Outside all, the layer is a model of its own."""
     compiling = torch.compiler.is_compiling()
-    if not compiling and code.grad_fn is not None:
-        call.edge = Edge.of(code)
+    if not compiling and (node := code.grad_fn) is not None:
+        node.metadata[CALL] = call
+        call.order = internals.creation_order(node)
     recorded = False
-    for forward in _enclosing():
+    for forward in _thread.forwards:
         module = forward.module()
         if module is not None and (compiling or forward.tracker.owns(call.layer, module)):
             forward.record.calls.append(call)
             recorded = True
-    return recorded
-
-
-def tag_lone_call(call: Call, code: Tensor) -> Tensor:
-    """Treat a layer that ran outside any tracked forward as a model of its own."""
-    record = Record()
-    record.calls.append(call)
-    if not code.requires_grad:
-        _retain(_lone_calls, record)
+    if recorded:
+        return code
+    record = Record(None, call)
+    if not (compiling or code.requires_grad):
+        _lone_calls.add(record)
     return tag(code, record)
 
 
 def compiled_outputs() -> list[Tensor]:
-    return [output for tracker in list(_with_compiled_outputs) for output in tracker.compiled_outputs]
+    return [output for tracker in list(_trackers) for each in tracker.compiled_outputs for output in each.tensors]
 
 
 def tracker_of(module: nn.Module) -> Tracker | None:
@@ -207,21 +207,8 @@ def remove_tracker(module: nn.Module) -> None:
         del vars(module)["forward"]
 
 
-def _enclosing() -> list[_Forward]:
-    return _open_forwards.get(thread(), [])
-
-
-def _retain(retention: Retention, record: Record) -> None:
-    if internals.eager():
-        retention.add(record)
-
-
-def _is_time_first(module: nn.Module) -> bool:
-    return isinstance(module, (nn.RNNBase, nn.MultiheadAttention)) and not module.batch_first
-
-
-def _note_time_first(module: nn.Module, args: tuple[Any, ...]) -> None:
-    if not args or internals.exporting(None):
+def _declare_time_first(module: nn.Module, args: tuple[Any, ...]) -> None:
+    if not args or internals.exporting():
         return
     if isinstance(args[0], nn.utils.rnn.PackedSequence):
         shape = len(args[0].batch_sizes), int(args[0].batch_sizes[0])
@@ -229,7 +216,7 @@ def _note_time_first(module: nn.Module, args: tuple[Any, ...]) -> None:
         shape = args[0].shape[0], args[0].shape[1]
     else:
         return
-    for forward in _enclosing():
+    for forward in _thread.forwards:
         forward.record.time_first = shape
 
 
@@ -241,7 +228,7 @@ def _tracked_forward(stock_forward: Callable[..., Any]) -> Callable[..., Any]:
         tracker = tracker_of(module)
         if tracker is None:
             return stock_forward(module, *args, **kwargs)
-        for current in _enclosing()[-1:]:
+        for current in _thread.forwards[-1:]:
             if current.tracker is tracker:  # The hooks did run, perhaps on a replica of this module.
                 return stock_forward(current.module(), *args, **kwargs)
         tracker.open(module, args)
