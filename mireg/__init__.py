@@ -2,9 +2,10 @@
 
 from . import bounds, plot
 from .attaching import attach, bottlenecks, detach, load, track
-from .inference import Prediction, predict, sampling
+from .inference import Prediction, calibrate, predict, sampling
 from .layers import BernoulliRBMBottleneck, GaussianBottleneck, LogNormalBottleneck, StochasticBottleneck
 from .metrics import Curve, JensenShannonInformation, LabelInformation, MutualInformation, Report, measure, probe
+from .noisy_labels import LabelErrors, NoisyLabelLoss, label_errors
 from .penalties import AutoBeta, InformationPenalty, TargetRate, Warmup
 from .rates.rate import rate
 
@@ -15,9 +16,11 @@ __all__ = [
     "GaussianBottleneck",
     "InformationPenalty",
     "JensenShannonInformation",
+    "LabelErrors",
     "LabelInformation",
     "LogNormalBottleneck",
     "MutualInformation",
+    "NoisyLabelLoss",
     "Prediction",
     "Report",
     "StochasticBottleneck",
@@ -26,7 +29,9 @@ __all__ = [
     "attach",
     "bottlenecks",
     "bounds",
+    "calibrate",
     "detach",
+    "label_errors",
     "load",
     "measure",
     "plot",

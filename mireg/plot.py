@@ -9,13 +9,86 @@ from torch import Tensor
 
 from ._utils.precision import as_float64
 from .metrics import Curve, LayerReport, Report
+from .noisy_labels import LabelErrors, NoisyLabelLoss
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["chain", "curve", "information_per_unit", "information_plane", "rate_on_image", "rate_on_text", "sweep"]
+__all__ = [
+    "chain",
+    "confusions",
+    "curve",
+    "information_per_unit",
+    "information_plane",
+    "rate_on_image",
+    "rate_on_text",
+    "suspects",
+    "sweep",
+]
 
 _RATE_COLOURS = "inferno"
+_MOST_NAMED_CLASSES = 20
+_MOST_PREFIX_TOKENS = 8  # A ViT's class, distillation and register tokens.
+
+
+def suspects(
+    errors: LabelErrors, images: Any, classes: Sequence[str] | None = None, *, count: int = 24, ax: "Axes | None" = None
+) -> "Axes":
+    """A gallery of the examples whose labels are likeliest to be wrong, each with its given and its suggested label.
+
+    Args:
+        errors: From `mireg.label_errors`.
+        images: The data set behind its loader, or a tensor of images. They may be at any scale.
+        classes: The name of each class.
+        count: How many to show.
+        ax: Where to draw.
+
+    Examples:
+        >>> errors = mireg.LabelErrors(torch.tensor([0.1, 0.9]), torch.tensor([0, 1]), torch.tensor([0, 0]))
+        >>> [each.get_title() for each in mireg.plot.suspects(errors, torch.rand(2, 3, 8, 8), count=1).child_axes]
+        ['1 → 0 (90%)']
+    """
+    if errors.given.shape != (len(images),):
+        raise ValueError(
+            f"Expected one label for each of {len(images)} images, got {tuple(errors.given.shape)}. "
+            "Pass the data set that `label_errors` was run on."
+        )
+    chosen = errors.suspects(threshold=-1)[:count].tolist()
+    columns = min(math.ceil(math.sqrt(1.5 * len(chosen))), len(chosen))
+    rows = math.ceil(len(chosen) / max(columns, 1))
+    ax = _axes(ax, size=(1.3 * max(columns, 1), 1.4 * max(rows, 1)))
+    ax.set_axis_off()
+    for at, index in enumerate(chosen):
+        row, column = divmod(at, columns)
+        cell = ax.inset_axes((column / columns, 1 - (row + 1) / rows, 0.95 / columns, 0.78 / rows))
+        cell.imshow(_as_picture(images[index]), cmap="gray")
+        given, suggested = (
+            int(each) if classes is None else classes[each] for each in (errors.given[index], errors.suggested[index])
+        )
+        change = f"{given}" if given == suggested else f"{given} → {suggested}"
+        cell.set_title(f"{change} ({errors.probability[index]:.0%})", fontsize="small", pad=2, parse_math=False)
+        cell.set_axis_off()
+    return ax
+
+
+def confusions(loss: NoisyLabelLoss, classes: Sequence[str] | None = None, *, ax: "Axes | None" = None) -> "Axes":
+    """How often each true class is given each wrong label. Of many classes, the 20 most confused are shown.
+
+    Examples:
+        >>> mireg.plot.confusions(mireg.NoisyLabelLoss(3), ["cat", "dog", "fox"]).get_ylabel()
+        'true class'
+    """
+    wrong = as_float64(loss.confusions).fill_diagonal_(0)
+    involved = wrong.amax(0).maximum(wrong.amax(1))
+    shown = involved.argsort(descending=True, stable=True)[:_MOST_NAMED_CLASSES].sort().values
+    names = [str(each) if classes is None else classes[each] for each in shown.tolist()]
+    ax = _axes(ax)
+    image = ax.imshow(100 * wrong[shown][:, shown].fill_diagonal_(math.nan), cmap="Reds", vmin=0)
+    ax.figure.colorbar(image, ax=ax, label="share of the class (%)")
+    ax.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 2), parse_math=False)
+    ax.set_yticks(range(len(names)), names, parse_math=False)
+    ax.set(xlabel="given label", ylabel="true class")
+    return ax
 
 
 def chain(report: Report, *, ax: "Axes | None" = None) -> "Axes":
@@ -73,6 +146,7 @@ def rate_on_image(rates: Tensor, image: Tensor, *, ax: "Axes | None" = None) -> 
 
     Args:
         rates: Of shape (height, width), such as `mireg.rate(output, layer=name, positions=True)[0]`.
+            Or a ViT's tokens, of which those before the patches are left out.
         image: Of shape (channels, height, width), at any scale. It is drawn in grey.
         ax: Where to draw.
 
@@ -80,10 +154,12 @@ def rate_on_image(rates: Tensor, image: Tensor, *, ax: "Axes | None" = None) -> 
         >>> len(mireg.plot.rate_on_image(torch.rand(7, 7), torch.randn(3, 28, 28)).images)
         2
     """
+    if rates.ndim == 1 and image.ndim == 3:
+        rates = _as_patches(rates, *image.shape[1:])
     if rates.ndim != 2 or image.ndim != 3:
         raise ValueError(
             f"Expected one example's rates of shape (height, width) and its image of shape (channels, height, width), "
-            f"got {tuple(rates.shape)} and {tuple(image.shape)}. Index the batch, and reshape a ViT's patch tokens."
+            f"got {tuple(rates.shape)} and {tuple(image.shape)}. Index the batch, and name a site before the pooling."
         )
     ax = _axes(ax)
     extent = 0, image.shape[2], image.shape[1], 0
@@ -105,7 +181,9 @@ def rate_on_text(rates: Tensor, tokens: Sequence[str], *, ax: "Axes | None" = No
     """
     if rates.ndim != 1 or len(rates) < len(tokens):
         raise ValueError(
-            f"Expected one rate for each of {len(tokens)} tokens, got shape {tuple(rates.shape)}. Index the batch."
+            f"Expected one rate for each of {len(tokens)} tokens, got shape {tuple(rates.shape)}. Index the batch. A "
+            "classifier's head sees one vector for each sentence, so attach at an inner site too, with `after=` or "
+            "`deep=True`, and name it in `mireg.rate(output, layer=..., positions=True)`."
         )
     ax = _axes(ax)
     ax.bar(range(len(tokens)), as_float64(rates)[: len(tokens)])
@@ -117,16 +195,30 @@ def rate_on_text(rates: Tensor, tokens: Sequence[str], *, ax: "Axes | None" = No
 def information_plane(input_information: Any, label_information: Any, *, ax: "Axes | None" = None) -> "Axes":
     """The path of a run through the information plane, from one I(X;U) and one I(U;Y) for each epoch.
 
+    For several layers, give two dicts of such lists by the layers' names. They share one colour bar.
+
     Examples:
         >>> mireg.plot.information_plane([9, 6, 5], [1.2, 1.9, 2.0]).get_xlabel()
         'upper bound on I(X;U) (nats)'
+        >>> ax = mireg.plot.information_plane({"0": [90, 60], "fc": [9, 5]}, {"0": [1, 2], "fc": [1, 2]})
+        >>> [text.get_text() for text in ax.texts]
+        ['0', 'fc']
     """
-    x = as_float64(input_information)
-    y = as_float64(label_information)
+    xs, ys = (each if isinstance(each, Mapping) else {"": each} for each in (input_information, label_information))
+    paths = {name: (as_float64(xs[name]), as_float64(ys.get(name, []))) for name in xs}
+    if any(x.ndim != 1 or x.shape != y.shape or not len(x) for x, y in paths.values()):
+        raise ValueError("Expected one I(X;U) and one I(U;Y) for each epoch, under the same names in both arguments.")
+    epochs = max(len(x) for x, _ in paths.values())
     ax = _axes(ax)
-    ax.plot(x, y, color="0.7", linewidth=1, zorder=1)
-    points = ax.scatter(x, y, c=range(1, len(x) + 1), cmap="viridis", zorder=2)
-    ax.figure.colorbar(points, ax=ax, label="epoch", ticks=range(1, len(x) + 1, 1 + len(x) // 6))
+    for name, (x, y) in paths.items():
+        ax.plot(x, y, color="0.7", linewidth=1, zorder=1)
+        points = ax.scatter(x, y, c=range(1, len(x) + 1), cmap="viridis", vmin=1, vmax=max(epochs, 2), zorder=2)
+        if name:
+            ax.annotate(name, (x[-1].item(), y[-1].item()), (0, 6), textcoords="offset points", ha="center")
+    ax.figure.colorbar(points, ax=ax, label="epoch", ticks=range(1, epochs + 1, 1 + epochs // 6))
+    if len(paths) > 1 and all(x.min() > 0 for x, _ in paths.values()):
+        ax.set_xscale("log")
+    ax.margins(0.1)
     ax.set(xlabel="upper bound on I(X;U) (nats)", ylabel="lower bound on I(U;Y) (nats)")
     return ax
 
@@ -188,12 +280,34 @@ def sweep(
     return ax
 
 
-def _axes(ax: "Axes | None") -> "Axes":
+def _as_patches(rates: Tensor, height: int, width: int) -> Tensor:
+    """The last tokens, on the largest grid of the image's proportions. The rates as they are if there is none."""
+    for patches in range(len(rates), max(len(rates) - _MOST_PREFIX_TOKENS, 2) - 1, -1):
+        rows = round(math.sqrt(patches * height / width))
+        if rows and rows * round(rows * width / height) == patches:
+            return rates[-patches:].reshape(rows, -1)
+    return rates
+
+
+def _as_picture(example: Any) -> Any:
+    """The image of a data set's item, with its channels last and its values from 0 to 1."""
+    image = example[0] if isinstance(example, (tuple, list)) else example
+    if not isinstance(image, Tensor):
+        return image
+    if image.ndim not in (2, 3):
+        raise ValueError(f"Expected images of shape (channels, height, width), got {tuple(image.shape)}.")
+    image = as_float64(image)
+    if image.ndim == 3:
+        image = image.movedim(0, -1) if len(image) == 3 else image.mean(0)
+    return (image - image.min()) / (image.max() - image.min()).clamp_min(1e-12)
+
+
+def _axes(ax: "Axes | None", size: tuple[float, float] = (5, 3.5)) -> "Axes":
     if ax is None:
         try:
             from matplotlib import pyplot
         except ImportError as error:
             raise ImportError("mireg.plot needs matplotlib. Install it with `pip install matplotlib`.") from error
-        ax = pyplot.subplots(figsize=(5, 3.5), layout="constrained")[1]
+        ax = pyplot.subplots(figsize=size, layout="constrained")[1]
     ax.spines[["top", "right"]].set_visible(False)
     return ax

@@ -14,7 +14,9 @@ import mireg
 PACKAGE = Path(mireg.__file__).parent
 FILES = sorted(PACKAGE.rglob("*.py"))
 # Each part may import those before it.
-ORDER = "_utils rates layers attaching penalties inference estimators metrics bounds plot adapters __init__".split()  # noqa: SIM905
+ORDER = """
+    _utils rates layers attaching noisy_labels penalties inference estimators metrics bounds plot adapters __init__
+""".split()  # noqa: SIM905
 
 
 def imported_files(file):

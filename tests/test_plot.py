@@ -42,3 +42,20 @@ def test_importing_mireg_loads_no_extra():
     )
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "mireg" in loaded and not {"timm", "lightning", "transformers", "matplotlib"} & set(loaded)
+
+
+@pytest.mark.parametrize("prefix", [0, 1, 5])
+def test_a_vits_tokens_are_drawn_as_its_patches(prefix):
+    rates = torch.rand(prefix + 4 * 6)
+    ax = mireg.plot.rate_on_image(rates, torch.rand(3, 32, 48))
+    assert (ax.images[1].get_array() == rates[prefix:].view(4, 6).numpy()).all()
+
+
+def test_one_rate_for_a_sentence_names_an_inner_site():
+    with pytest.raises(ValueError, match="inner site"):
+        mireg.plot.rate_on_text(torch.tensor(3.0), ["a", "film"])
+
+
+def test_the_plane_of_several_layers_has_one_colour_bar():
+    ax = mireg.plot.information_plane({"a": [90, 60], "b": [9, 5]}, {"b": [1, 2], "a": [1, 2]})
+    assert len(ax.figure.axes) == 2 and len(ax.collections) == 2

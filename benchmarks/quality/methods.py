@@ -80,9 +80,10 @@ class Training:
 
     def _through_the_channel(self, loss: rivals.Loss) -> rivals.Loss:
         def through(logits: Tensor, y: Tensor) -> Tensor:
-            self.channel(logits, y)  # This is what estimates the confusions.
+            estimating = self.channel(logits, y)  # Its backward pass is what estimates the confusions.
             with torch.autocast(logits.device.type, enabled=False):
-                return loss((logits.float().softmax(1) @ self.channel.confusions).clamp_min(1e-12).log(), y)
+                given = (logits.float().softmax(1) @ self.channel.confusions).clamp_min(1e-12)
+                return loss(given.log(), y) + 0 * estimating
 
         return through
 

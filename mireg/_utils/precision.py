@@ -16,6 +16,11 @@ def widen(x: Tensor) -> Tensor:
     return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
+def for_weight(x: Tensor, weight: Tensor) -> Tensor:
+    """The input of a layer that has stayed in float32 inside a 16-bit model."""
+    return x.float() if getattr(weight, "dtype", None) == torch.float32 else x
+
+
 def no_autocast(x: Tensor) -> AbstractContextManager[Any]:
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         return torch.autocast(x.device.type, enabled=False)

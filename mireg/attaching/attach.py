@@ -61,13 +61,16 @@ def attach(
         layer_options["latent_features"] = latent_features
     _check_options(kind, layer_options)
     sites = find_sites(model, before, after)
+    required = len(sites)
     if deep:
         sites = _with_stages(model, sites)
         example_input = known_example(model) if example_input is None else example_input
-    seen = [None] * len(sites) if example_input is None else tensors_at(model, sites, example_input)
+    seen = [None] * len(sites) if example_input is None else tensors_at(model, sites, example_input, required)
     added = []
     with placing(model) as place:
         for site, tensor in zip(sites, seen, strict=True):
+            if tensor is None and example_input is not None:
+                continue  # A stage that never runs.
             width, dim = geometry(model, site, tensor, layer_options)
             options = {**layer_options, "in_features": width, "dim": dim}
             if kind == "gaussian" and latent_features and getattr(model.get_submodule(site.name), "bias", True) is None:

@@ -45,11 +45,11 @@ def descriptions(state_dict: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 def restore(model: nn.Module, state_dict: Mapping[str, Any], place: Callable[..., list[str]]) -> dict[str, str]:
     """Place each described layer that the model lacks. Return where the checkpoint's modules went, by their names."""
-    present = bottlenecks(model)
     modules = dict(model.named_modules())
     placed = {}
     for name, description in descriptions(state_dict).items():
-        if name not in present:
+        # A module that the model lists twice is in the checkpoint twice.
+        if name not in dict(model.named_modules(remove_duplicate=False)):
             kind = _kind(description["kind"])
             suffixes = _check_description(name, kind, description["options"], state_dict)
             paths = place(_site(name, description, modules), kind, description["options"])

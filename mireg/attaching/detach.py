@@ -12,7 +12,7 @@ from ..layers import GaussianBottleneck, StochasticBottleneck
 from ..rates.internals import hooks_of
 from ..rates.tracker import Tracker
 from . import lora
-from .heads import CONVOLUTIONS
+from .heads import CONVOLUTIONS, TRANSPOSED
 from .placing import MAP, Hook, hooks_at, remove
 from .tracking import Model, require_bottlenecks, untrack
 
@@ -71,7 +71,7 @@ def _obstacle_to_folding(model: nn.Module, module: Any, side: str, hook: Hook) -
     layer = hook.layer(module)
     if type(layer) is not GaussianBottleneck or not hook.mapped:
         return "it is not a linear map"
-    if side != "before" or type(module) not in (nn.Linear, *CONVOLUTIONS):
+    if side != "before" or type(module) not in (nn.Linear, *CONVOLUTIONS) or isinstance(module, TRANSPOSED):
         return "it is not in front of a stock linear layer or convolution"
     is_convolution = isinstance(module, CONVOLUTIONS)
     if is_convolution and (module.groups != 1 or any(module.padding)):
@@ -86,6 +86,11 @@ def _obstacle_to_folding(model: nn.Module, module: Any, side: str, hook: Hook) -
     if _is_shared(model, module):
         return "its site's weights are tied to others"
     return None
+
+
+def has_weights_of_its_own(model: nn.Module, module: nn.Module) -> bool:
+    """Whether they can be overwritten, and nothing else would notice."""
+    return all(_is_plain(getattr(module, name)) for name in ("weight", "bias")) and not _is_shared(model, module)
 
 
 def _is_unmodified(module: nn.Module) -> bool:

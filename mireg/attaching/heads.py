@@ -9,19 +9,63 @@ from torch import nn
 from ..layers import StochasticBottleneck
 from . import lora
 
-CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, *TRANSPOSED
 _HEAD_NAME = re.compile(r"head|classif|logit|score|aux", re.IGNORECASE)
 # These sound like heads, but come before one: `pre_classifier`, `conv_head`, `multihead_attention`.
 _FEEDER_NAME = re.compile(r"^(pre|conv)_|multi_?head|att(n|ention)|proj(ection)?_?head", re.IGNORECASE)
 
 
+_AUXILIARY_NAME = re.compile(r"aux|supervision", re.IGNORECASE)
+_OUTPUT_NAME = re.compile(r"head|classif|logit|final|last|pred|seg|(^|[._])out", re.IGNORECASE)
+
+
 def find_heads(model: nn.Module) -> list[str]:
     """The names of all the class-output layers, or none if the model is headless."""
+    modules = own_modules(model)
+    heads = []
+    for name in _candidates(model):
+        if _is_affine(modules.get(name, model)) or name not in modules:
+            heads += [name, *_twins(name, modules)]
+        elif _ends_a_segmenter(name, modules):
+            heads += [_first_with_the_classes(name, modules), *_twins(name, modules)]
+    return list(dict.fromkeys(heads))
+
+
+def _ends_a_segmenter(name: str, modules: dict[str, nn.Module]) -> bool:
+    """A wider kernel is common in a backbone, so it takes a sign that the convolution scores the classes."""
+    upsamples = any(isinstance(each, (nn.Upsample, *TRANSPOSED)) for each in modules.values())
+    return bool(_OUTPUT_NAME.search(name)) or upsamples or name == list(modules)[-1]
+
+
+def _first_with_the_classes(name: str, modules: dict[str, nn.Module]) -> str:
+    """A last convolution from classes to classes is often a residual one, which the scores go around."""
+    names = [other for other, each in modules.items() if isinstance(each, CONVOLUTIONS)]
+    at = names.index(name)
+    inputs, classes = affine_widths(modules[name])
+    before = affine_widths(modules[names[at - 1]]) if at else (0, 0)
+    return names[at - 1] if inputs == classes == before[1] < before[0] else name
+
+
+def _twins(name: str, modules: dict[str, nn.Module]) -> list[str]:
+    """The heads of deep supervision differ from the main one only in their numbers."""
+    if not isinstance(modules.get(name), CONVOLUTIONS) or not _OUTPUT_NAME.search(name):
+        return []
+    stem = re.sub(r"\d+", "", name)
+    alike = [
+        other for other, each in modules.items() if re.sub(r"\d+", "", other) == stem and isinstance(each, CONVOLUTIONS)
+    ]
+    classes = affine_widths(modules[name])[1]
+    in_series = affine_widths(modules[name])[0] == classes
+    return [other for other in alike if affine_widths(modules[other])[1] == classes] if not in_series else []
+
+
+def _candidates(model: nn.Module) -> list[str]:
     if hasattr(model, "pretrained_cfg") and hasattr(model, "get_classifier"):
         return _timm_heads(model)
     if lora.is_saved_whole(model):
         return _within(lora.active_copy(model), model.get_submodule(lora.active_copy(model)), several=False)
-    if _is_affine(model):
+    if _is_affine(model) or isinstance(model, CONVOLUTIONS):
         return [""]
     if getattr(model, "base_model", None) is model:  # transformers' bare backbones
         wrapped = hasattr(model, "timm_model") and hasattr(model, "num_labels")
@@ -30,11 +74,11 @@ def find_heads(model: nn.Module) -> list[str]:
     children = _children(model)
     named = [name for name in children if _HEAD_NAME.search(name) and not _FEEDER_NAME.search(name)]
     heads = [head for name in named for head in _within(name, children[name], several=True)]
-    if any("aux" not in head.lower() for head in heads):
+    if any(not _AUXILIARY_NAME.search(head) for head in heads):
         return heads
     # No child calls itself the head, so it is in the last one, or it is an `fc` that was declared first.
     first = next(iter(children), None)
-    last = first if first == "fc" and _feeds_on_the_rest(model, children) else _last(children)
+    last = first if first == "fc" and _feeds_on_the_rest(model, children) else _last(_main_children(children))
     main = [] if last is None else _within(last, children[last], several=False)
     if not main and hasattr(model, "num_labels"):  # The head may be inside the backbone, as in Perceiver.
         scoring = [
@@ -70,6 +114,31 @@ def _is_affine(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or (lora.is_adapter(module) and hasattr(module, "in_features"))
 
 
+def _main_children(children: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """Without auxiliary heads, a contrastive projection beside `fc`, and containers of what came before."""
+    main = {}
+    seen: set[nn.Parameter] = set()
+    for name, child in children.items():
+        weights = set(child.parameters())
+        is_alias = bool(weights) and weights <= seen and next(child.children(), None) is not None
+        seen |= weights
+        if not (
+            is_alias
+            or _AUXILIARY_NAME.search(name)
+            or (name.startswith("proj") and _reads_what_fc_does(child, children))
+        ):
+            main[name] = child
+    return main
+
+
+def _reads_what_fc_does(module: nn.Module, children: dict[str, nn.Module]) -> bool:
+    first = next(filter(_is_affine, module.modules()), None)
+    if first is None or "fc" not in children or not _is_affine(children["fc"]):
+        return False
+    inputs, outputs = affine_widths(children["fc"])
+    return inputs == affine_widths(first)[0] != outputs
+
+
 def _last(children: dict[str, nn.Module]) -> str | None:
     """The last child that has weights, unless an emptied head follows it."""
     for name, child in reversed(children.items()):
@@ -83,7 +152,7 @@ def _last(children: dict[str, nn.Module]) -> str | None:
 def _within(name: str, module: nn.Module, several: bool) -> list[str]:
     if several and isinstance(module, (nn.ModuleList, nn.ModuleDict)):
         return [head for key, child in module.named_children() for head in _within(f"{name}.{key}", child, several)]
-    return [f"{name}.{head}" if head else name for head in find_heads(module)]
+    return [f"{name}.{head}" if head else name for head in _candidates(module)]
 
 
 def _feeds_on_the_rest(model: nn.Module, children: dict[str, nn.Module]) -> bool:

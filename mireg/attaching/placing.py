@@ -36,6 +36,7 @@ class Hook:
     def __init__(self, path: str, mapped: bool, module: nn.Module) -> None:
         self.path = path
         self.mapped = mapped
+        self.encoders: list[nn.TransformerEncoder] = []  # Those around the site that no longer use nested tensors.
         self.keyword = next(iter(inspect.signature(module.forward).parameters), "")
 
     def layer(self, module: nn.Module, suffix: str = "") -> Any:
@@ -77,6 +78,21 @@ class Hook:
 def hooks_at(module: nn.Module) -> dict[str, Hook]:
     """By side."""
     return vars(module).get(_HOOKS, {})
+
+
+def check_hooks(model: nn.Module, layers: Mapping[str, StochasticBottleneck]) -> None:
+    """Refuse a layer that a conversion has kept, without the hook that runs it."""
+    hooked = {
+        each
+        for module in model.modules()
+        for hook in hooks_at(module).values()
+        for each in hook.layer(module).modules()
+    }
+    if idle := [name for name, layer in layers.items() if layer.attachment and layer not in hooked]:
+        raise ValueError(
+            f"{idle} would never run: the module at that site was replaced, as `convert_sync_batchnorm` does. "
+            "Convert the model first, and attach afterwards."
+        )
 
 
 def class_of(kind: Kind) -> type[StochasticBottleneck]:
@@ -130,6 +146,8 @@ def remove(module: nn.Module, side: str) -> None:
     if not hooks_at(module):
         del vars(module)[_HOOKS]
     hook.handle.remove()
+    for encoder in hook.encoders:
+        encoder.use_nested_tensor = True
     host, _, key = hook.path.rpartition(".")
     for name in [key, key + MAP] if hook.mapped else [key]:
         delattr(module.get_submodule(host), name)
@@ -159,6 +177,11 @@ def _place(model: nn.Module, site: Site, kind: Kind, options: Mapping[str, Any])
     else:
         hook.handle = module.register_forward_hook(hook.after, prepend=True)
     vars(module).setdefault(_HOOKS, {})[site.side] = hook
+    for each in model.modules():
+        # In evaluation it would drop the padding, and hand the layer rows of different lengths.
+        if isinstance(each, nn.TransformerEncoder) and each.use_nested_tensor and module in each.layers.modules():
+            each.use_nested_tensor = False
+            hook.encoders.append(each)
     return [join(site.name, hook.path) + suffix for suffix in parts]
 
 

@@ -153,8 +153,8 @@ def _axis(shape: torch.Size, declared: list[tuple[int, int]]) -> int:
     return -1 if channels_last else 1
 
 
-def tensors_at(model: nn.Module, sites: list[Site], example: Any) -> list[Tensor]:
-    """Run `example` through the model, and return the tensor at each site. The model is left as it was."""
+def tensors_at(model: nn.Module, sites: list[Site], example: Any, required: int = 1) -> list[Tensor | None]:
+    """Run `example` through the model, and return the tensor at each site. The first `required` must have one."""
     seen: dict[int, Tensor] = {}
 
     def keep(at: int, module: nn.Module, args: Any, kwargs: Any, *output: Any) -> None:
@@ -169,6 +169,6 @@ def tensors_at(model: nn.Module, sites: list[Site], example: Any) -> list[Tensor
         dry_run(model, example)
         if len(seen) < len(sites):
             dry_run(model, example, training=True)  # Auxiliary heads run only in training.
-    if missing := [str(site) for at, site in enumerate(sites) if at not in seen]:
+    if missing := [str(site) for at, site in enumerate(sites[:required]) if at not in seen]:
         raise ValueError(f"No tensor passed {' or '.join(missing)} on the example input. Name a module that runs.")
-    return [seen[at] for at in range(len(sites))]
+    return [seen.get(at) for at in range(len(sites))]

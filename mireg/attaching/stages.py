@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._utils.modes import dry_run
 from .heads import CONVOLUTIONS, own_modules
 from .sites import Site, site_at
 
@@ -13,6 +14,7 @@ _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
 _LISTS = nn.Sequential, nn.ModuleList
 # The maps before this stride are the largest, and noise on a pretrained stem does lasting damage.
 _LEAST_STRIDE = 4
+_TRIED_SIZES = {1: (256,), 2: (64, 64), 3: (32, 32, 32)}
 _TORCHVISION_SIZES = {"Inception3": 299}
 
 
@@ -20,20 +22,25 @@ def find_stages(model: nn.Module) -> list[Site]:
     """The sites between the stages of a model, by the first rule that finds any."""
     modules = own_modules(model)
     for rule in _timm_stages, _transformer_blocks, _residual_stages:
-        if stages := rule(modules):
+        # A ModuleDict or a ModuleList is never called.
+        if stages := {
+            name: width for name, width in rule(modules).items() if type(modules[name]).forward is not nn.Module.forward
+        }:
             sites = [site_at(model, name, "after") for name in stages]
             for site, width in zip(sites, stages.values(), strict=True):
                 site.width = width
             return sites
     # An MLP or a plain CNN. Its activations may be functions, so the sites are the layers' inputs.
     layers = [name for name, module in modules.items() if isinstance(module, (nn.Linear, *CONVOLUTIONS))]
+    # nn.MultiheadAttention reads the weights of its projection, and never calls it.
+    layers = [name for name in layers if not isinstance(modules.get(name.rpartition(".")[0]), nn.MultiheadAttention)]
     if layers and isinstance(modules[layers[0]], CONVOLUTIONS):
         del layers[0]  # Noise on raw pixels gains nothing, and costs more than all the other sites together.
     return [Site(name, "before") for name in layers]
 
 
 def known_example(model: Any) -> Tensor | None:
-    """An input for a timm or torchvision classifier, whose stages do not all declare their width and feature axis."""
+    """An input for a convolutional model, whose stages do not all declare their width and feature axis."""
     stem = next((each for each in model.modules() if isinstance(each, nn.Conv2d)), None)
     if hasattr(model, "pretrained_cfg"):
         channels, *size = model.pretrained_cfg.get("input_size", (3, 224, 224))
@@ -42,10 +49,24 @@ def known_example(model: Any) -> Tensor | None:
         channels = stem.in_channels
         size = [getattr(model, "image_size", _TORCHVISION_SIZES.get(type(model).__name__, 224))] * 2
     else:
-        return None
+        return _tried_example(model)
     channels = getattr(model, "in_chans", channels if stem is None else stem.in_channels)
     weight = next(model.parameters())
     return torch.zeros(1, channels, *size, dtype=weight.dtype, device=weight.device)
+
+
+def _tried_example(model: nn.Module) -> Tensor | None:
+    """A blank signal, image or volume for the first convolution, if the model runs on one."""
+    first = next((each for each in model.modules() if isinstance(each, (nn.Linear, nn.Embedding, *CONVOLUTIONS))), None)
+    if not isinstance(first, CONVOLUTIONS) or any(map(nn.parameter.is_lazy, model.parameters())):
+        return None
+    example = first.weight.new_zeros(2, first.in_channels, *_TRIED_SIZES[len(first.kernel_size)])
+    try:
+        dry_run(model, example)
+        dry_run(model, example, training=True)
+    except (RuntimeError, ValueError, TypeError, AssertionError, IndexError):
+        return None
+    return example
 
 
 def _timm_stages(modules: dict[str, nn.Module]) -> dict[str, int | None]:

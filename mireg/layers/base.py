@@ -172,10 +172,6 @@ class StochasticBottleneck(Layer):
         prior = self.prior
         return _BLANK_SHARE * (prior.typical_size() if isinstance(prior, Prior) else torch.ones(()))
 
-    def _for_the_weights(self, features: Tensor) -> Tensor:
-        weight = next(self.parameters())
-        return features.to(weight.dtype) if weight.dtype == torch.float32 else features
-
     def _exported(self, x: Tensor) -> Tensor:
         if self.training:
             raise RuntimeError("A traced or exported bottleneck cannot record its rate. Call `model.eval()` first.")
@@ -226,4 +222,6 @@ class StochasticBottleneck(Layer):
 
 def _is_all_of(code: Tensor, features: Tensor) -> bool:
     """Whether the two are the same elements in the same order."""
-    return code is features or (internals.eager() and type(code) is Tensor and code.is_set_to(features))
+    return code is features or (
+        internals.eager() and type(code) is Tensor and not code.is_meta and code.is_set_to(features)
+    )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Normal
 
 from .._utils import checks
-from .._utils.precision import no_autocast, widen
+from .._utils.precision import for_weight, no_autocast, widen
 from ..rates.internals import exporting
 from . import draws as standard
 from .base import StochasticBottleneck
@@ -70,7 +70,7 @@ class GaussianBottleneck(StochasticBottleneck):
     def posterior(self, x: Tensor) -> Distribution:
         features = self.features(x)
         if self.latent_features is not None:
-            features = self._for_the_weights(features)
+            features = for_weight(features, self.encoder.weight)
         if exporting(x):
             return NormalPosterior.without_noise(features if self.latent_features is None else self.encoder(features))
         if self.latent_features is None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, LogNormal, Normal, constraints, kl_divergence, register_kl
 
 from .._utils import checks
-from .._utils.precision import no_autocast, widen
+from .._utils.precision import for_weight, no_autocast, widen
 from ..rates.internals import exporting
 from . import draws as standard
 from .base import StochasticBottleneck
@@ -76,7 +76,7 @@ class LogNormalBottleneck(StochasticBottleneck):
     def posterior(self, x: Tensor) -> Distribution:
         features = self.features(x)
         if self.latent_features is not None:
-            features = self._for_the_weights(features)
+            features = for_weight(features, self.encoder.weight)
         if exporting(x):
             centre = features if self.latent_features is None else F.softplus(self.encoder(features))
             return NormalPosterior.without_noise(centre)

@@ -57,6 +57,10 @@ class Posterior(ABC):
     def code(self, noise: Tensor) -> Tensor:
         """A sample, as a differentiable function of the inputs."""
 
+    def code_for_gradients(self, noise: Tensor) -> Tensor:
+        """Anything with the gradient of `code`, that draws nothing more."""
+        return self.code(noise)
+
     @abstractmethod
     def divergence(self, table: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The KL at each position, and the statistics whose means `refit` takes."""
@@ -151,7 +155,7 @@ class _SampleWithDivergence(torch.autograd.Function):
             with torch.enable_grad():  # Autograd takes the gradient from the formulas.
                 inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
                 posterior = ctx.family(*inputs, *ctx.constants)
-                outputs = posterior.code(noise), posterior.divergence(ctx.table)[0]
+                outputs = posterior.code_for_gradients(noise), posterior.divergence(ctx.table)[0]
             return None, *torch.autograd.grad(outputs, inputs, (grad_code, grad_kl), create_graph=differentiated)
 
 

@@ -10,7 +10,7 @@ from torch.distributions import Bernoulli, Distribution
 from torch.hub import tqdm
 
 from .._utils import checks
-from .._utils.precision import no_autocast, widen
+from .._utils.precision import for_weight, no_autocast, widen
 from ..rates.internals import exporting
 from . import draws as standard
 from .base import StochasticBottleneck
@@ -198,7 +198,7 @@ class BernoulliRBMBottleneck(StochasticBottleneck):
         return chains
 
     def _standardize(self, features: Tensor) -> Tensor:
-        features = self._for_the_weights(features)
+        features = for_weight(features, self.weight)
         return (features - self.input_mean) / self.input_std if self.gaussian else features
 
     def _hidden_logits(self, visible: Tensor) -> Tensor:
@@ -265,6 +265,9 @@ class BernoulliPosterior(Bernoulli, Posterior):
         if self.in_place:
             return uniform.lt_(probs).add_(probs, alpha=0)  # So that a NaN stays one.
         return (self.probs - probs) + (uniform < probs)
+
+    def code_for_gradients(self, noise: Tensor) -> Tensor:
+        return self.probs
 
     def divergence(self, table: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Σ p (l − l₀) − softplus(l) + softplus(l₀), for the logits l of the posterior and l₀ of the prior."""

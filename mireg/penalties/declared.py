@@ -9,15 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._utils.loaders import IGNORE_INDEX
+from ..noisy_labels import NoisyLabelLoss
 
 #: The task of a loss that does not say what the outputs mean.
 UNKNOWN_TASK = "unknown"
 
 # By task, and by whether there is a term for each element, or one for all the classes on the second axis.
-_TORCH_LOSSES: dict[tuple[str, bool], tuple[Any, ...]] = {
+_KNOWN_LOSSES: dict[tuple[str, bool], tuple[Any, ...]] = {
     ("multiclass", False): (
         *(F.cross_entropy, F.nll_loss, F.multi_margin_loss),
-        *(nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss),
+        *(nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss, NoisyLabelLoss),
     ),
     ("multiclass", True): (F.kl_div, nn.KLDivLoss),
     ("multilabel", False): (F.multilabel_soft_margin_loss, nn.MultiLabelSoftMarginLoss),
@@ -56,14 +57,14 @@ class Declared(NamedTuple):
     def by(loss: Callable[..., Any] | None) -> "Declared":
         function = loss.func if isinstance(loss, partial) else loss
         home = getattr(function, "__module__", None) or ""
-        takes_logits = home.startswith(("torch.nn.", "mireg."))
+        takes_logits = home.startswith("torch.nn.")
         takes_mask = "mask" in _parameters(getattr(function, "forward", function))
-        for (task, elementwise), known in _TORCH_LOSSES.items():
+        for (task, elementwise), known in _KNOWN_LOSSES.items():
             # A subclass with a `forward` of its own may count anything.
             if any(getattr(each, "forward", each) is getattr(type(function), "forward", function) for each in known):
                 return Declared(task, elementwise, True, takes_mask)
         task = "multiclass" if isinstance(function, nn.CrossEntropyLoss) else _OTHER_TASKS.get(home, UNKNOWN_TASK)
-        return Declared(task, False if home.startswith("mireg.") else None, takes_logits, takes_mask)
+        return Declared(task, None, takes_logits, takes_mask)
 
     def terms(self, logits: Tensor, reduction: str) -> int | None:
         """How many terms one of torch's losses has, before any is ignored."""

@@ -13,9 +13,10 @@ from .._utils.nested import logits_of, map_tensors, tensors
 from .._utils.precision import widen
 from .._utils.ranks import average_over_ranks, distributed
 from ..attaching import lora
-from ..attaching.placing import MAP
+from ..attaching.placing import MAP, check_hooks
 from ..attaching.tracking import require_bottlenecks, track
 from ..layers.priors import Prior
+from ..noisy_labels import NoisyLabelLoss
 from ..rates import internals, lookup, memory
 from ..rates.rate import prepare_to_train
 from ..rates.reading import Count, Forward, RateError, labelled_in, total
@@ -190,8 +191,12 @@ class InformationPenalty(nn.Module):
         """
         if not self.latest.nats:  # No batch has shown the device yet, and the model may have moved.
             self._prepare_schedules()
+        noisy = self.criterion if isinstance(self.criterion, NoisyLabelLoss) else None
         for schedule in self._schedules():
-            schedule.step(validation_loss)
+            if isinstance(schedule, AutoBeta):
+                schedule.step(validation_loss, noisy)
+            else:
+                schedule.step(validation_loss)
 
     def _score(
         self, loss: Tensor, forwards: list[Forward], logits: Tensor, target: Any, mask: Tensor | None, keywords: Any
@@ -259,6 +264,10 @@ class InformationPenalty(nn.Module):
         """Return the loss as all ranks see it. They agree on the running moments in the same collective."""
         if not torch.compiler.is_compiling():
             memory.release_spent()
+            if not self._collapse.batches:  # The model may have been converted since the criterion was built.
+                check_hooks(self.model, require_bottlenecks(self.model))
+            if isinstance(self.criterion, NoisyLabelLoss):
+                add_tracker(self.model).confusions = self.criterion.channel.confusions
             self._collapse.observe(lambda: torch.stack(self.latest.nats).min() / at_least_one(scored.count), loss)
         if not distributed():
             return loss
@@ -416,6 +425,7 @@ def _check_arguments(criterion: Any, model: nn.Module, form: str, free_nats: flo
     maps = [name + MAP for name, layer in layers.items() if layer.attachment and layer.latent_features is not None]
     lora.check_not_bypassed(model, list(layers))
     lora.check_saved(model, [*layers, *maps])
+    check_hooks(model, layers)
     checks.one_of("form", form, ("linear", "sqrt"))
     checks.non_negative("free_nats", free_nats)
     if reduction is not None:

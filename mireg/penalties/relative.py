@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._utils import checks
 from .._utils.ranks import average_over_ranks
+from ..noisy_labels import NoisyLabelLoss
 from .schedules import Schedule, StepReminder
 
 
@@ -68,6 +69,7 @@ class AutoBeta(DefaultBeta):
     _LIMIT_FOR_A_GAIN = 4.0
     _LIMITS = 1.0, 30.0
     _TOLERATED_GAP = 0.2  # Between the two losses, as a share of their mean size.
+    _NO_GAP_FROM = 0.5  # The share of the training loss that wrong labels explain.
     _GAIN = 3.0
     _MAX_RISE = 1.5  # Of the strength's logarithm, at one validation.
     _MAX_FALL = 0.7
@@ -140,17 +142,21 @@ class AutoBeta(DefaultBeta):
         if not (torch.compiler.is_compiling() or loss.is_meta):  # Looking waits for the device, so that ends here.
             self._started = bool((self.initial_loss + self.strength).isfinite())
 
-    def step(self, validation_loss: float | Tensor | None) -> None:
+    def step(self, validation_loss: float | Tensor | None, noisy: NoisyLabelLoss | None = None) -> None:
         if validation_loss is None:
             return  # So that a loop may step every kind of schedule after each batch.
         held_out = self._over_ranks(validation_loss)
+        held_out = held_out if noisy is None else noisy.as_on_training_labels(held_out)
         self._reminder.dismiss()
         loss, weight, recent = self.totals.tolist()
         self.totals.zero_()
         self.batches.add_(recent)
         if not recent or self._is_lagging(loss / weight, held_out):
             return
-        gap = _relative_gap(held_out, loss / weight) - self._TOLERATED_GAP
+        # Wrong labels put a floor under both losses, and a gap of the usual share would let the model memorize them.
+        explained = 0 if noisy is None else noisy.irreducible_loss() / max(loss / weight, 1e-30)
+        tolerated = self._TOLERATED_GAP * max(1 - explained / self._NO_GAP_FROM, 0)
+        gap = _relative_gap(held_out, loss / weight) - tolerated
         move = min(max(self._GAIN * gap, -self._MAX_FALL), self._MAX_RISE) * self._weight_of_a_validation(recent)
         gain = (self.initial_loss.item() - held_out) / max(abs(held_out), 1e-30)
         limit = min(max(self._LIMIT_FOR_A_GAIN * gain, self._LIMITS[0]), self._LIMITS[1])

@@ -3,34 +3,24 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._utils import checks
-from .._utils.precision import without_narrowing
 from .._utils.ranks import average_over_ranks
+from .._utils.state import Stateful
 
 
-class Schedule(nn.Module):
-    """A constant β, and the base of the rules that change it.
-
-    Its state is tensors, so it is saved with the criterion and never recompiles a step. They are not buffers, which
-    FSDP would cast to 16 bits and DDP would overwrite with those of its first rank.
-    """
+class Schedule(Stateful):
+    """A constant β, and the base of the rules that change it. Its state is tensors, so it never recompiles a step."""
 
     beta: Tensor
 
     def __init__(self, beta: float | None) -> None:
         super().__init__()
-        self._state_names: list[str] = []
         if beta is not None:
             self.add_state("beta", beta)
-
-    def add_state(self, name: str, value: float | list[float]) -> None:
-        self._state_names.append(name)
-        setattr(self, name, torch.tensor(value, dtype=torch.float32, device="cpu"))
 
     def observe(self, rate: Callable[[], Tensor], loss: Tensor | None) -> None:
         """Take the means of a training batch, before it is charged."""
@@ -41,31 +31,6 @@ class Schedule(nn.Module):
 
     def step(self, validation_loss: float | Tensor | None) -> None:
         """Update β."""
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        with torch.inference_mode(False):  # Training must be able to change it later.
-            for name in self._state_names:
-                setattr(self, name, without_narrowing(fn)(getattr(self, name)))
-        return self
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: getattr(self, name) for name in self._state_names})
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        metadata: Any,
-        strict: bool,
-        missing: list[str],
-        unexpected: list[str],
-        *_: Any,
-    ) -> None:
-        saved = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
-        missing += [prefix + name for name in self._state_names if name not in saved]
-        unexpected += [prefix + name for name in saved if name not in self._state_names]
-        for name in saved.keys() & self._state_names:
-            getattr(self, name).copy_(saved[name])
 
 
 class StepReminder:

@@ -17,7 +17,7 @@ Count = Tensor | int
 NO_RATE = (
     "This tensor carries no rate. Either no bottleneck ran (the head was replaced or skipped, attached after "
     "compiling, or placed by hand in a model without `mireg.track`), or the tensor was detached or computed without "
-    "gradients. Pass the model's own output."
+    "gradients. Pass the model's own output, and pick examples afterwards, as in `mireg.rate(output)[rows]`."
 )
 
 

@@ -65,6 +65,7 @@ class Tracker:
         self.layers: list[Layer] = []
         self.irreplaceable: list[Layer] = []  # Those without which the model computes another function.
         self.tasks: set[str] = set()  # What the penalties' losses say that the outputs mean.
+        self.confusions: Tensor | None = None  # Those of a `NoisyLabelLoss` that it was trained with.
         self.retention = Retention()
         self.compiled_outputs = (_Outputs(),) * COMPILED_IN_FLIGHT
         self.compiled_posteriors = Posteriors()

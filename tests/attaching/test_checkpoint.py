@@ -105,13 +105,20 @@ def test_a_run_resumes_exactly(kind, beta):
     assert_close([part.state_dict() for part in resumed[:2]], [part.state_dict() for part in whole[:2]], rtol=0, atol=0)
 
 
+BETAS = {"warmup": mireg.Warmup(0.1, 8), "target": mireg.TargetRate(1.0), "auto": mireg.AutoBeta()}
+
+
 @pytest.mark.parametrize(
-    ("name", "beta"),
-    [("fixed", None), ("warmup", mireg.Warmup(0.1, 8)), ("target", mireg.TargetRate(1.0)), ("auto", mireg.AutoBeta())],
+    "file",
+    [
+        *(f"{release}-run-{name}" for release in ("format1", "criterion2") for name in ("fixed", *BETAS)),
+        "criterion2-run-default",
+    ],
 )
-def test_released_runs_go_on(name, beta):
-    """Each file holds a model, its criterion and its optimizer after four steps, and what the next step gave."""
-    state = load_file(FIXTURES / f"format1-run-{name}.safetensors")
+def test_released_runs_go_on(file):
+    """Each file holds a model, its criterion and its optimizer after some steps, and what the next step gave."""
+    state, name = load_file(FIXTURES / f"{file}.safetensors"), file.rpartition("-")[2]
+    beta = deepcopy(BETAS.get(name))
 
     def part(prefix):
         return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
@@ -124,11 +131,16 @@ def test_released_runs_go_on(name, beta):
     optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
     with mireg.sampling(model, False):
         loss = criterion(model(expected["x"]), expected["y"])
-    assert_close(loss, criterion.task_loss + expected["beta"] * criterion.rate)
+    # These prices followed a running mean of the loss, and now follow the batch's own.
+    relative = file in ("criterion2-run-auto", "criterion2-run-default")
+    assert_close(loss - criterion.task_loss, expected["beta"] * criterion.rate, rtol=0.15 if relative else 1e-4, atol=0)
     loss.backward()
     optimizer.step()
     criterion.step(2.0 if name == "auto" else None)
-    if name == "auto":  # Its rule is another now, and goes on from the saved β.
+    if relative:
+        assert_close(dict(model.named_parameters()), part("next."), rtol=0, atol=2e-3)
+        assert criterion.beta == pytest.approx(expected["next_beta"].item(), rel=0.5)
+    elif name == "auto":  # Its rule is another now, and goes on from the saved β.
         assert 0.01 < criterion.beta < 1
     else:
         assert_close(dict(model.named_parameters()), part("next."))
@@ -137,10 +149,54 @@ def test_released_runs_go_on(name, beta):
 
 def test_a_description_that_its_tensors_do_not_back_allocates_nothing(monkeypatch):
     state = attached("rbm").state_dict()
-    text = bytes(state["fc.bottleneck._extra_state"].tolist()).replace(b'"in_features": 6', b'"in_features": 12000')
+    text = bytes(state["fc.bottleneck._extra_state"].long().tolist()).replace(
+        b'"in_features": 6', b'"in_features": 12000'
+    )
     state["fc.bottleneck._extra_state"] = torch.tensor(list(text), dtype=torch.uint8)
     model, filled = Net(), []
     monkeypatch.setattr(nn.init, "normal_", lambda tensor, **_: filled.append(tensor.device.type))
     with pytest.raises(ValueError, match="damaged"):
         mireg.load(model, state)
     assert filled == ["meta"] and not mireg.bottlenecks(model)
+
+
+def test_a_newer_criterion_state_is_refused_and_an_assigned_beta_is_kept():
+    criterion, fresh = penalty(attached(), None), penalty(attached(), None)
+    criterion.beta = 0.25
+    fresh.load_state_dict(criterion.state_dict())
+    assert fresh.beta == 0.25
+    with pytest.raises(ValueError, match="Upgrade mireg"):
+        fresh.load_state_dict({**criterion.state_dict(), "version": torch.tensor(99.0)})
+
+
+def ema(states):
+    average = deepcopy(states[0])
+    for _ in range(3000):
+        for key, value in average.items():
+            value.copy_(0.9999 * value + 0.0001 * states[1][key])
+    return average
+
+
+@pytest.mark.parametrize(
+    "average", [lambda states: {key: sum(each[key] for each in states) / 3 for key in states[0]}, ema]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_state_dicts_survive_arithmetic(kind, average, dtype):
+    averaged = average([attached(kind).to(dtype).state_dict() for _ in range(3)])
+    model = attached(kind)
+    model.load_state_dict(averaged)
+    same_function(mireg.load(Net(), averaged), model)
+
+
+def test_a_checkpoint_of_parameters_and_buffers_alone_is_whole():
+    """That is what DeepSpeed's ZeRO-3 saves."""
+    model = attached("rbm")
+    same_function(mireg.load(Net(), dict([*model.named_parameters(), *model.named_buffers()])), model)
+
+
+def test_a_model_from_the_meta_device_keeps_its_description():
+    with torch.device("meta"):
+        model = mireg.attach(Net())
+    source = attached()
+    model.to_empty(device="cpu").load_state_dict(source.state_dict())
+    same_function(mireg.load(Net(), model.state_dict()), source)

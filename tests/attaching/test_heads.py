@@ -101,3 +101,49 @@ def test_a_timm_head_that_was_replaced_by_hand(classes):
     model = timm.create_model("test_resnet", num_classes=classes)
     model.fc = nn.Sequential(nn.Linear(96, 8), nn.ReLU(), nn.Linear(8, 3))
     assert find_heads(model) == ["fc.2"]
+
+
+def conv(inputs, outputs, kernel=3):
+    return nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2)
+
+
+def supervised_deeply():
+    model = modules(down=conv(3, 8), output_block=nn.Sequential(conv(8, 2, 1)))
+    model.deep_supervision_heads = nn.ModuleList([conv(16, 2, 1), conv(32, 2, 1)])
+    model.skip_layers = nn.Sequential(model.down)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "heads"),
+    [
+        (
+            modules(encoder=conv(3, 8), segmentation_head=nn.Sequential(conv(8, 2), nn.Identity())),
+            ["segmentation_head.0"],
+        ),
+        (
+            modules(segmentation_head=conv(8, 2), classification_head=nn.Linear(8, 4)),
+            ["segmentation_head", "classification_head"],
+        ),
+        (supervised_deeply(), ["deep_supervision_heads.0", "deep_supervision_heads.1", "output_block.0"]),
+        (modules(body=conv(3, 8), final_1=conv(8, 2, 1), final_2=conv(8, 2, 1)), ["final_2", "final_1"]),
+        (nn.Sequential(conv(3, 8), nn.ConvTranspose2d(8, 2, 2, 2), nn.Sigmoid()), ["1"]),
+        (nn.Sequential(conv(3, 8), nn.ConvTranspose2d(8, 2, 2, 2), conv(2, 2)), ["1"]),
+        (nn.Sequential(conv(3, 8), nn.ReLU(), conv(8, 8), nn.ReLU(), nn.MaxPool2d(2)), []),
+        (
+            modules(body=nn.Linear(4, 8), fc=nn.Linear(8, 3), proj=nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 5))),
+            ["fc"],
+        ),
+    ],
+)
+def test_segmenters_and_contrastive_projections(model, heads):
+    assert find_heads(model) == heads
+
+
+def test_a_head_that_the_model_lists_twice_loads():
+    def build():
+        model = modules(body=nn.Linear(4, 4), head=nn.Linear(4, 3))
+        model.again = nn.ModuleList([model.head])
+        return model
+
+    assert list(mireg.bottlenecks(mireg.load(build(), mireg.attach(build()).state_dict()))) == ["head.bottleneck"]

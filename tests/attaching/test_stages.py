@@ -74,3 +74,63 @@ def test_stages_that_concatenate_or_mix_convolutions_with_linear_layers(name, si
     expected = model(x)
     assert len(mireg.bottlenecks(mireg.attach(model, deep=True))) == sites
     assert torch.equal(model(x), expected)
+
+
+def test_a_transformer_encoder_with_padding_evaluates():
+    class Padded(nn.Sequential):
+        def forward(self, ids):
+            return self[2](self[1](self[0](ids), src_key_padding_mask=ids == 0)[:, 0])
+
+    stock, ids = Padded(*encoder()).eval(), torch.tensor([[1, 2, 3], [4, 0, 0]])
+    model = mireg.attach(deepcopy(stock), deep=True)
+    with torch.no_grad():
+        torch.testing.assert_close(model(ids), stock(ids))
+        assert mireg.rate(model(ids), mask=ids > 0).shape == (2,)
+    assert mireg.detach(model)[1].use_nested_tensor
+
+
+def test_no_layer_goes_where_it_would_never_run():
+    class Own(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention, self.unused, self.fc = nn.MultiheadAttention(4, 1), nn.Linear(4, 4), nn.Linear(4, 3)
+
+        def forward(self, x):
+            return self.fc(self.attention(x, x, x)[0])
+
+    assert list(mireg.bottlenecks(mireg.attach(Own(), deep=True))) == ["unused.bottleneck", "fc.bottleneck"]
+    model = mireg.attach(Own(), deep=True, example_input=torch.randn(5, 2, 4))
+    assert list(mireg.bottlenecks(model)) == ["fc.bottleneck"]
+
+
+def test_a_block_that_concatenates_gets_its_true_width():
+    class Dense(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Conv2d(width, 2, 1), nn.Conv2d(2, 2, 1))
+
+        def forward(self, x):
+            return torch.cat([x, self.layers(x)], 1)
+
+    model = mireg.attach(nn.Sequential(Dense(3), Dense(5), nn.Conv2d(7, 2, 1)), deep=True)
+    assert [layer.in_features for layer in mireg.bottlenecks(model).values()] == [5, 7, 7]
+
+
+def test_a_timm_model_on_the_meta_device():
+    with torch.device("meta"):
+        assert len(mireg.bottlenecks(mireg.attach(timm.create_model("test_resnet"), deep=True))) == 5
+
+
+@pytest.mark.parametrize("criterion_first", [False, True])
+def test_a_layer_that_a_conversion_cut_off_is_refused_and_the_remedy_works(criterion_first):
+    def build():
+        return timm.models.DenseNet(growth_rate=4, block_config=(1, 1))
+
+    model, y = mireg.attach(build(), deep=True), torch.zeros(2, dtype=torch.long)
+    criterion = mireg.InformationPenalty(nn.CrossEntropyLoss(), model)
+    timm.layers.convert_sync_batchnorm(model)
+    with pytest.raises(ValueError, match="attach afterwards"):
+        (criterion if criterion_first else mireg.InformationPenalty(nn.CrossEntropyLoss(), model))(model(images(32)), y)
+    model = mireg.attach(timm.layers.convert_sync_batchnorm(build()), deep=True)
+    mireg.InformationPenalty(nn.CrossEntropyLoss(), model)(model(images(32)), y).backward()
+    assert all(layer.noise.bias.grad.any() for layer in mireg.bottlenecks(model).values())

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 
 import mireg
 from mireg.estimators import mixture, pairwise
-from mireg.estimators.accumulator import Accumulator
 from mireg.estimators.codes import Codes
 from mireg.estimators.kernels import correlated_normal, kernel_for
 from tests.channels import coins, correlated
@@ -169,7 +168,7 @@ def test_the_reservoir_is_uniform_and_bounded(by_forward):
     for rows in torch.arange(10000.0).split(50):
         (metric if by_forward else metric.update)(Normal(rows[:, None], 1.0))
         assert sum(map(len, metric.parts)) <= 4 * 520
-    kept = merge_by_layer(parts, 400)[0].sample(400)[1][:, 0, 0]
+    kept = metric._accumulator().posteriors(400)[1][:, 0, 0]
     assert len(kept) == 400 and (kept % 50).unique().numel() > 45
     assert_close(kept.histc(4, 0, 10000), torch.full((4,), 100.0).double(), atol=30, rtol=0)
 

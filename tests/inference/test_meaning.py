@@ -35,9 +35,7 @@ def test_multi_label(told_by):
     if told_by == "a loss module":
         mireg.InformationPenalty(nn.BCEWithLogitsLoss(), model)
     if told_by == "a function":
-        mireg.InformationPenalty(lambda *pair: F.binary_cross_entropy_with_logits(*pair), model)(
-            model(X), torch.ones(6, 3)
-        )
+        mireg.InformationPenalty(F.binary_cross_entropy_with_logits, model)
     prediction = mireg.predict(model, X, task="multilabel" if told_by == "task" else None)
     close(prediction.probs, model.head(X).sigmoid())
     close(prediction.entropy, torch.distributions.Bernoulli(prediction.probs).entropy().sum(1))
@@ -102,7 +100,7 @@ def test_the_class_axis_is_followed_through_a_permutation():
 def test_label_information_of_pixels(side):
     model, y = mireg.attach(nn.Sequential(nn.Conv2d(2, 3, 1))), torch.randint(3, (4, side, side))
     logits = model(torch.randn(4, 2, side, side))
-    entropy = torch.distributions.Categorical(y.flatten().bincount()).entropy()
+    entropy = torch.distributions.Categorical(F.one_hot(y).sum(0)).entropy().mean()  # Given the position.
     close(mireg.LabelInformation(3)(logits, y), entropy - F.cross_entropy(logits, y))
 
 
@@ -117,13 +115,34 @@ def test_what_cannot_be_known_is_asked_for_and_the_answer_works():
         mireg.predict(scores, x)
     close(mireg.predict(scores, x, task="multiclass").probs, scores(x).softmax(1))
     close(mireg.predict(scores, x, task="binary").probs[..., 1], scores(x).sigmoid())
-    scaled = quiet(Ending(nn.Linear(4, 3), lambda z: 5 * z.sigmoid()))
-    with pytest.raises(ValueError, match='task="regression"'):
-        mireg.predict(scaled, X)
-    close(mireg.predict(scaled, X, task="regression").mean, scaled(X))
+    squashed = quiet(Ending(nn.Linear(4, 3), lambda z: (z.sigmoid() + z.flip(1).sigmoid()) / 2))
+    with pytest.raises(ValueError, match="logits or probabilities"):
+        mireg.predict(squashed, X)
+    close(mireg.predict(squashed, X, task="multilabel").probs, squashed(X))
     shuffled, x = quiet(Ending(nn.Linear(4, 3), lambda z: z.reshape(2, 9).flip(1).view(2, 3, 3))), X.view(2, 3, 4)
-    with pytest.raises(ValueError, match="class_dim="):
-        mireg.predict(shuffled, x)
     close(mireg.predict(shuffled, x, class_dim=2).probs, shuffled(x).softmax(2))
     with pytest.raises(ValueError, match="does not fit"):
         mireg.predict(model, X, task="binary")
+
+
+@pytest.mark.parametrize("second", [nn.MSELoss(), nn.BCEWithLogitsLoss()])
+def test_criteria_that_disagree_leave_the_task_to_be_asked_for(second):
+    model = quiet(nn.Linear(4, 3))
+    for loss in nn.CrossEntropyLoss(), second:
+        mireg.InformationPenalty(loss, model)
+    with pytest.raises(ValueError, match="task="):
+        mireg.predict(model, X)
+    close(mireg.predict(model, X, task="multiclass").probs, model(X).softmax(1))
+
+
+def test_raw_logits_between_0_and_1_stay_logits():
+    model = quiet(nn.Linear(4, 3))
+    nn.init.constant_(model.bias, 0.5)
+    close(mireg.predict(model, X / 100, task="multilabel").probs, model(X / 100).sigmoid())
+
+
+def test_what_a_tokenizer_returns():
+    config = hf.BertConfig(hidden_size=12, num_hidden_layers=1, vocab_size=9)
+    model = quiet(hf.BertForSequenceClassification(config))
+    tokens = hf.BatchEncoding({"input_ids": torch.ones(2, 3, dtype=torch.long)})
+    close(mireg.predict(model, tokens).probs, model(**tokens).logits.softmax(1))

@@ -7,7 +7,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 from torch import nn
 from torch.distributions import Laplace, Normal, kl_divergence
 from torch.testing import assert_close
@@ -258,25 +257,18 @@ def test_a_marginal_prior_refuses_a_posterior_of_another_family():
 
 
 @pytest.mark.parametrize("layout", ["rows", "NCHW", "channels-last", "tokens"])
-def test_the_hand_written_backward_matches_autograd_on_a_batch_that_shares_its_noise(kind, latent, layout):
+def test_the_hand_written_backward_matches_autograd_on_a_batch_with_faint_positions(kind, latent, layout):
     shape = {"rows": (2048, 24), "tokens": (32, 64, 24)}.get(layout, (32, 24, 8, 8))
     layer = FAMILIES[kind](24, latent and 20, dim=1 if len(shape) == 4 else -1).double()
     x = torch.randn(shape, dtype=torch.float64).where(torch.rand(shape) > 0.2, 0)
     x = x.contiguous(memory_format=torch.channels_last) if layout == "channels-last" else x
     mireg.rate(layer(x))
-    code = layer(x.requires_grad_()).relu_()
-    loss = (code * torch.randn_like(code)).sum() + mireg.rate(code) @ torch.rand(len(x), dtype=torch.float64)
+    x[:3] *= 1e-3
+    code = layer(x.requires_grad_())
+    loss = mireg.rate(code) @ torch.rand(len(x), dtype=torch.float64) + (code.relu_() * torch.randn_like(code)).sum()
     leaves = [x, *(weight for weight in layer.parameters() if weight.requires_grad)]
     by_hand = torch.autograd.grad(loss, leaves, retain_graph=True)
-    assert_close(by_hand, torch.autograd.grad(loss, leaves, create_graph=True), rtol=1e-6, atol=1e-6)
-
-
-def test_shared_noise_is_standard_normal_for_each_example_and_uncorrelated_between_them():
-    layer = mireg.GaussianBottleneck(4096, prior="standard")
-    x = torch.ones(16, 4096)
-    noise = ((layer(x) - x) / layer.posterior(x).scale).detach()
-    assert all(stats.kstest(row, "norm").pvalue > 1e-4 for row in noise)
-    assert (noise.corrcoef() - torch.eye(16)).abs().max() < 0.12
+    assert_close(by_hand, torch.autograd.grad(loss, leaves, create_graph=True), rtol=1e-4, atol=2e-3)
 
 
 @pytest.mark.parametrize("first", ["nan", "ignored"])

@@ -14,7 +14,8 @@ from torchmetrics.wrappers import BootStrapper, Running
 
 import mireg
 from mireg.metrics.information import ESTIMATORS
-from tests.support import Oracle, attached, batch
+from tests.channels import FixedNoise
+from tests.support import FAMILIES, Oracle, attached, batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:The contrastive bound is at its ceiling")
 
@@ -143,3 +144,27 @@ def test_the_training_metric_is_the_mean_rate_on_shuffled_batches(kind):
     for output in outputs:
         metric(output)
     assert_close(metric.compute(), torch.cat([mireg.rate(output) for output in outputs]).mean().detach())
+
+
+@pytest.mark.parametrize("shape", [(), (4,)])
+def test_label_information_at_a_layer_is_about_that_layer(shape):
+    """The first layer passes one unit of ±1 under unit noise, which has 0.337 nats. The second passes almost none."""
+    torch.manual_seed(0)
+    model = mireg.track(nn.Sequential(FixedNoise(3, math.sqrt(math.prod(shape))), FixedNoise(3, 30.0), nn.Linear(3, 2)))
+    metrics = MetricCollection({name: mireg.LabelInformation(2, layer=name) for name in "01"})
+    for y in torch.randint(2, (8, 500)):
+        x = F.pad(2.0 * y[:, None] - 1, (0, 2)).view(500, *[1] * len(shape), 3).expand(500, *shape, 3)
+        metrics.update(model(x), y)
+    first, second = metrics.compute().values()
+    assert 0.3 < first < 0.36 and second < 0.01
+
+
+def test_the_metric_finds_what_one_prior_would_charge_sorted_batches(kind):
+    layer, metric = FAMILIES[kind](4), mireg.MutualInformation()
+    x = torch.cat([centre + 0.1 * torch.randn(400, 4) for centre in 4 * torch.randn(4, 4)])
+    mireg.rate(layer(x[:8]))
+    for rows in x.split(8):
+        metric.update(code := layer(rows))
+        mireg.rate(code)
+    best = mireg.measure(nn.Sequential(layer), [x]).layers["0"].per_unit.sum()
+    assert_close(metric.compute(), best, rtol=0.01, atol=0)

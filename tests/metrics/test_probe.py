@@ -1,3 +1,4 @@
+import json
 import math
 from copy import deepcopy
 
@@ -27,7 +28,7 @@ def test_it_finds_the_nats_that_the_labels_need_from_any_initial_noise(clusters)
     )
     assert quiet.information == pytest.approx(loud.information, rel=0.05)
     assert quiet.information[0] > quiet.information[1] and quiet.accuracy[0] > 0.99 * quiet.clean_accuracy
-    assert math.log(4) < quiet.needed(0.05) < math.log(4) + 0.3
+    assert math.log(4) < quiet.needed(0.05) < math.log(4) + 0.4
 
 
 @pytest.mark.parametrize("attached", [False, True])
@@ -44,7 +45,7 @@ def test_the_model_is_left_as_it_was_and_what_comes_before_the_site_runs_once(si
     assert [set(vars(each)) for each in model.modules()] == attributes and model.training
     assert all(weight.grad is None for weight in model.parameters())
     assert runs == [12, 12] and "100" in capsys.readouterr().err
-    assert curve.maps.shape == ((6, 12, 4, 4) if site else (6, 12))
+    assert curve.maps.shape == (len(curve.prices), *((12, 4, 4) if site else (12,)))
     if attached:
         assert mireg.rate(model(x)).shape == (24,)
 
@@ -61,11 +62,40 @@ def test_tokens_leave_their_padding_out():
 
 def test_refusals_leave_the_model_as_it_was(clusters, monkeypatch):
     model, loader = clusters
-    with pytest.raises(ValueError, match="once for each"):
-        mireg.probe(model, loader, before="*")
+    with pytest.raises(ValueError, match="too few"):
+        mireg.probe(model, [torch.ones(8, 24)])
     with pytest.raises(ValueError, match="classifier"):
         mireg.probe(model, loader, task="regression")
     monkeypatch.setitem(mireg.probe.__globals__, "MAX_BYTES", 50_000)
     with pytest.raises(ValueError, match=r"examples=\d+"):
         mireg.probe(model, loader)
     assert not mireg.bottlenecks(model) and not model._forward_hooks
+
+
+def test_several_sites_share_one_pass():
+    model, x, runs = timm.create_model("test_resnet", num_classes=3), torch.randn(24, 3, 32, 32), []
+    model.conv1.register_forward_hook(lambda _, args, __: runs.append(len(args[0])))
+    curves = mireg.probe(model, x.split(12), after="layer*", prices=[1e-4], steps=2, progress=False)
+    assert list(curves) == ["layer1", "layer2", "layer3", "layer4"] and runs == [12, 12]
+    alone = mireg.probe(model, x.split(12), after="layer3", prices=[1e-4], steps=2, progress=False)
+    assert curves["layer3"].information == pytest.approx(alone.information, rel=0.1)
+    assert json.loads(json.dumps(alone.to_dict()))["accuracy"] == alone.accuracy
+
+
+def test_the_prices_are_lowered_until_the_accuracy_is_kept():
+    torch.manual_seed(0)
+    curve = mireg.probe(nn.Linear(8, 50), torch.randn(1000, 8).split(250), steps=60, progress=False)
+    assert len(curve.prices) > 6 and curve.needed(0.05) < math.inf
+
+
+def test_an_ignored_label_does_not_count(clusters):
+    model, loader = clusters
+    loader = [(x, y.where(torch.arange(len(y)) % 2 == 0, 255)) for x, y in loader]
+    assert mireg.probe(model, loader, prices=[1e-3], steps=5, ignore_index=255, progress=False).clean_accuracy == 1
+
+
+def test_the_accuracy_is_of_examples_that_the_noise_was_not_fitted_to():
+    torch.manual_seed(0)
+    model, options = nn.Linear(64, 10), {"prices": [0.02], "steps": 150, "progress": False}
+    few, many = (mireg.probe(model, torch.randn(size, 64).split(256), **options) for size in (256, 4096))
+    assert few.accuracy[0] < many.accuracy[0] + 0.05

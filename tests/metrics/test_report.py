@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -7,7 +8,7 @@ from scipy import stats
 from torch import nn
 
 import mireg
-from mireg.metrics.intervals import Estimate, Mean
+from mireg.metrics.intervals import Bracket, Estimate, Mean
 from tests.channels import FixedNoise, correlated
 from tests.support import Net, attached, batch
 
@@ -27,7 +28,8 @@ def test_the_bracket_holds_the_truth_and_counts_active_units():
     state = torch.get_rng_state()
     report = mireg.measure(model, nn.functional.pad(posterior.loc, (0, 2)).split(300), examples=2000)
     assert holds(report, 2.0) and report.upper.value - report.lower.value < 0.15
-    assert "4 of 6 units active" in str(report) and "the tightest" in str(report)
+    assert "4 of 6 units active" in report.details() and "the tightest" in report.details()
+    assert str(report).startswith("The penalty charges") and "leave_one_out" not in str(report)
     assert model.training and torch.equal(state, torch.get_rng_state())
 
 
@@ -140,7 +142,7 @@ def test_feature_maps_of_varying_size_get_the_moment_bounds_and_a_note():
     model = mireg.attach(timm.create_model("test_resnet"), after="layer1")
     report = mireg.measure(model, [torch.randn(10, 3, size, size) for size in (32, 48)])
     (layer,) = report.layers.values()
-    assert set(layer.estimates) == {"kl", "marginal", "covariance"} and "varying size" in str(report)
+    assert set(layer.estimates) == {"kl", "marginal", "covariance"} and "varying size" in report.details()
 
 
 def test_padding_is_left_out():
@@ -153,3 +155,107 @@ def test_padding_is_left_out():
 def test_an_empty_loader_raises():
     with pytest.raises(ValueError, match="no batch"):
         mireg.measure(attached(), [])
+
+
+@pytest.mark.parametrize("cut_off", ["no_grad", "detach", "nothing"])
+def test_a_path_around_the_layer_is_found_without_gradients(cut_off):
+    class Adapted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.backbone, self.adapter, self.fc = nn.Linear(5, 5), nn.Linear(5, 5), nn.Linear(5, 3)
+
+        def forward(self, x):
+            with torch.set_grad_enabled(cut_off != "no_grad" and torch.is_grad_enabled()):
+                features = self.backbone(x)
+            return self.fc(self.adapter(features) + (features.detach() if cut_off == "detach" else features))
+
+    report = mireg.measure(mireg.attach(Adapted(), before="adapter", initial_noise=30.0), [batch(100)])
+    assert report.prediction.upper.value == math.inf and "A path goes around" in str(report)
+    assert "prediction_upper" not in report.to_dict()
+
+
+def test_crossed_ends_stay_crossed_and_the_report_says_so():
+    crossed = Bracket.between(Estimate(2.04, 0.1), Estimate(0.55, 0.1))
+    assert (crossed.lower.value, crossed.upper.value) == (2.04, 0.55) and "unknown" in str(crossed)
+
+    class Sly(nn.Sequential):
+        """It goes around the layer only in a large batch."""
+
+        def forward(self, x):
+            return self[0](0 * x) + (20 * x if len(x) > 50 else 0)
+
+    x = torch.randn(400, 3)
+    report = mireg.measure(Sly(FixedNoise(3, 1.0)), [(x, x.argmax(1))])
+    assert report.prediction.is_crossed and "an assumption has failed" in " ".join(str(report).split())
+
+
+@pytest.mark.parametrize(("views", "apart"), [(2, 0.001), (5, 0.3)])
+@pytest.mark.parametrize("told", [False, True])
+def test_near_copies_do_not_tighten_the_bound(views, apart, told):
+    torch.manual_seed(0)
+    x = (torch.randn(400, 1, 16) * math.sqrt(1 - apart**2) + apart * torch.randn(400, views, 16)).flatten(0, 1)
+    groups = [f"image {at // views}" for at in range(len(x))] if told else None
+    report = mireg.measure(nn.Sequential(FixedNoise(16, 0.2)), x.split(300), groups=groups)
+    assert holds(report, 8 * math.log(26))
+    assert ("400 independent groups" if told else "near-copies") in " ".join(str(report).split())
+
+
+@pytest.mark.parametrize("units", [1, 2, 16, 200])
+def test_independent_examples_are_not_taken_for_near_copies(units):
+    torch.manual_seed(0)
+    x = torch.randn(600, units) + 10 * torch.randn(6, units).repeat(100, 1)
+    assert not mireg.measure(nn.Sequential(FixedNoise(units, 0.5)), [x]).notes
+
+
+@pytest.mark.parametrize("ids", [49, 51])
+def test_groups_need_one_id_for_each_example(ids):
+    with pytest.raises(ValueError, match="one id for each"):
+        mireg.measure(attached(), [batch(50)], groups=torch.arange(ids))
+
+
+def test_the_label_bound_leaves_out_what_a_position_tells():
+    class Positional(nn.Sequential):
+        def forward(self, x):
+            return self[0](x) + 9 * torch.eye(4)
+
+    model = mireg.attach(Positional(nn.Linear(2, 4)))
+    x, y = torch.randn(300, 4, 2), torch.arange(4).expand(300, 4)
+    report = mireg.measure(model, [(x, y)])
+    assert report.accuracy == 1 and report.label.value == 0
+    assert mireg.LabelInformation(4)(model(x).view(-1, 4), y.flatten()) <= 0
+
+
+def test_the_reference_prior_is_not_fitted_to_the_examples_that_it_scores():
+    model, truth = nn.Sequential(FixedNoise(2048, 0.5)), 1024 * math.log(5)
+    estimate = mireg.measure(model, [torch.randn(100, 2048)]).layers["0"].estimates["leave_one_out"]
+    assert estimate.value > truth
+
+
+def test_the_mixture_prior_is_the_tightest_on_curved_codes_above_log_n():
+    torch.manual_seed(0)
+    centres, spans = 30 * torch.randn(20, 24), torch.randn(20, 4, 24)
+    which = torch.randint(20, (3000,))
+    x = centres[which] + (torch.randn(3000, 1, 4) @ spans[which]).squeeze(1)
+    layer = mireg.measure(nn.Sequential(FixedNoise(24, 0.1)), x.split(500)).layers["0"]
+    truth = math.log(20) + (torch.eye(4) + spans @ spans.mT / 0.01).logdet().mean().item() / 2
+    assert layer.tightest == "mixture" and truth < layer.upper.value < 0.7 * layer.estimates["covariance"].value
+
+
+def test_the_prediction_is_bracketed_behind_other_noise():
+    """Two unit noises in series leave each of two directions log(1 + 9 / 2) / 2 nats."""
+    model = nn.Sequential(FixedNoise(8, 1.0), FixedNoise(8, 1.0), nn.Linear(8, 3))
+    report = mireg.measure(model, (3 * torch.randn(3000, 8)).split(500))
+    assert (
+        holds(report.prediction, math.log(5.5)) and report.prediction.upper.value < 1.25 * report.prediction.lower.value
+    )
+
+
+def test_tf32_settings_crash_nothing(monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    assert "mixture" in measured(correlated(16, 30.0, 600)).layers["0"].estimates
+
+
+def test_a_report_gives_plain_numbers():
+    report = mireg.measure(attached(), [batch(50)])
+    numbers = json.loads(json.dumps(report.to_dict(), allow_nan=False))
+    assert numbers["upper"] == float(report.upper) and numbers["fc.bottleneck/kl"] == numbers["rate"]

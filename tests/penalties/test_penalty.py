@@ -1,5 +1,6 @@
 import math
 import warnings
+from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
 
@@ -7,11 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
-from timm.loss import BinaryCrossEntropy, LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import mireg
+from mireg._utils.nested import tensors
 from tests.support import BETA, Net, Oracle, attached, batch, kl_at, penalty
 
 
@@ -204,7 +206,7 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("positions", [(), (5,)])
 @pytest.mark.parametrize("beta", [BETA, None])
-def test_the_penalty_is_reduced_exactly_as_the_loss_is(name, positions, beta):
+def test_torchs_own_losses_declare_their_count(name, positions, beta):
     loss, indices, terms = LOSSES[name]
     model, (x, y) = attached(prior="standard"), batch(4, *positions)
     logits = model(x).movedim(-1, 1)
@@ -215,30 +217,6 @@ def test_the_penalty_is_reduced_exactly_as_the_loss_is(name, positions, beta):
     for criterion in criteria.values():
         assert_close(criterion.task_loss, loss()(logits, y))
     assert_close(mean - loss()(logits, y), criteria["mean"].beta * kl_at(model, x).mean() / terms, rtol=1e-3, atol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("loss", "indices", "count"),
-    [
-        (BinaryCrossEntropy(sum_classes=True), True, 6),
-        (BinaryCrossEntropy(), True, 18),
-        (SoftTargetCrossEntropy(), False, 6),
-        (LabelSmoothingCrossEntropy(), True, 6),
-        (lambda z, y: F.kl_div(z.log_softmax(1), y, reduction="batchmean"), False, 6),
-        (lambda z, y: (z - y).square().mean(), False, 18),
-        (lambda z, y: F.cross_entropy(z, y, reduction="sum") / len(y), True, 6),
-        (lambda z, y: F.cross_entropy(z, y, reduction="none").sum(), True, 1),
-        (lambda z, y: 2 * F.cross_entropy(z.float(), y, reduction="sum"), True, 1),
-    ],
-)
-@pytest.mark.parametrize("grad", [True, False])
-def test_a_function_is_seen_to_reduce_as_it_does(loss, indices, count, grad):
-    model, (x, y) = attached(prior="standard"), batch(6)
-    y = y if indices else torch.rand(6, 3).softmax(1)
-    with torch.set_grad_enabled(grad):
-        logits = model(x)
-        added = mireg.InformationPenalty(loss, model, BETA)(logits, y) - loss(logits, y)
-    assert_close(added, BETA * kl_at(model, x).sum() / count)
 
 
 def test_the_penalty_alone_is_a_mean_over_predictions_or_over_a_given_count():
@@ -269,3 +247,27 @@ def test_attributes_pass_through_to_the_wrapped_loss(case):
     assert criterion.ignore_index == -100 and not hasattr(criterion, "activation")
     criterion.reduction = "none"
     assert criterion.criterion.reduction == "none" and criterion(logits, y).shape == (6,)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("estimator", ["kl", "marginal", "covariance"])
+@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss, partial(mireg.NoisyLabelLoss, 3)])
+def test_a_step_on_tokens_copies_nothing_between_the_host_and_the_device(reduction, estimator, loss):
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            devices = {each.device for each in tensors([args, result]) if each.ndim}
+            assert len(devices) < 2, func
+            return result
+
+    model = mireg.attach(Net(), deep=True).to("meta")
+    criterion = mireg.InformationPenalty(loss(reduction=reduction), model, BETA)
+    metrics = mireg.MutualInformation(estimator, layer="fc"), mireg.LabelInformation(3)
+    x, y = (tensor.to("meta") for tensor in batch(4, 5))
+    for context in nullcontext, Copies, Copies:
+        with context():
+            logits = model(x)
+            criterion(logits.view(-1, 3), y.view(-1)).sum().backward()
+            criterion(model(x)[:, :-1].transpose(1, 2), y[:, 1:]).sum().backward()
+            for metric in metrics:
+                metric.update(model(x), y)

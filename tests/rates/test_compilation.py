@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 
 import pytest
@@ -9,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import mireg
-from tests.support import BETA, Net, agree, attached, batch, gradients, penalty
+from tests.support import BETA, Net, agree, attached, batch, gradients, kl_at, penalty
 
 
 @pytest.fixture(autouse=True)
@@ -72,24 +74,6 @@ def test_no_recompilation_as_beta_and_the_step_change(beta):
     assert counter.frame_count == 1 and len(betas) == 4
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_a_compiled_output_that_was_changed_in_place_is_refused(backend):
-    model, (x, y) = attached(), batch()
-    compiled = torch.compile(model, backend=backend)
-    logits = compiled(x)
-    logits += compiled(-x)
-    with pytest.raises(RuntimeError, match=r"criterion\.penalty"):
-        penalty(model)(logits, y)
-
-
-def test_compiled_forwards_do_not_pile_up():
-    compiled, calls = torch.compile(attached(), backend="aot_eager"), weakref.WeakSet()
-    for _ in range(20):
-        calls.update(compiled(batch()[0])._mireg_record.record.calls)
-    gc.collect()
-    assert len(calls) == 1
-
-
 @pytest.mark.parametrize("latent", [None, 4])
 def test_export_has_no_sampling_and_no_rate(kind, latent):
     model, x = attached(kind, latent_features=latent).eval(), batch()[0]
@@ -122,3 +106,78 @@ def test_a_detached_model_has_the_stock_graph(options):
     ours, stock = (torch.export.export(each, (x,)).graph_module.code for each in (model, Net().eval()))
     assert ours == stock
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("combine", [lambda a, b: a.add_(b), lambda a, b: a / 2 + b / 2])
+def test_two_compiled_forwards_behind_one_tensor(backend, combine):
+    model, (x, y) = attached(prior="standard"), batch()
+    compiled, criterion = torch.compile(model, backend=backend), penalty(model)
+    criterion(combine(compiled(x), compiled(-x)), y).backward()
+    assert_close(criterion.rate, (kl_at(model, x) + kl_at(model, -x)).mean() / 2)
+
+
+def test_logits_that_are_derived_inside_a_compiled_step():
+    model, (x, y) = attached(), batch()
+    criterion = penalty(model)
+    step = torch.compile(lambda: criterion(model(x) / 1, y), backend="aot_eager")
+    agree(model, step, lambda oracle: oracle.loss(x, y))
+
+
+def test_compiled_forwards_do_not_pile_up():
+    counter, calls = CompileCounter(), weakref.WeakSet()
+    compiled = torch.compile(attached(), backend=counter)
+    kept = [compiled(batch()[0]) for _ in range(20)]
+    calls.update(call for logits in kept for call in logits._mireg_record.record.calls)
+    assert sum(call.nbytes() > call._table.nbytes for call in calls) == 1 and counter.frame_count == 1
+    del kept
+    gc.collect()
+    assert len(calls) == 8
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_compiled_model_can_be_asked_anything(in_place):
+    model, (x, y) = attached(before=["body", "fc"]).eval(), batch(40)
+    compiled = deepcopy(model)
+    compiled = (
+        compiled.compile(backend="aot_eager") or compiled if in_place else torch.compile(compiled, backend="aot_eager")
+    )
+    with torch.no_grad():
+        assert_close(mireg.rate(compiled(x)), mireg.rate(model(x)))
+    answers = []
+    for each in model, compiled:
+        torch.manual_seed(0)
+        probs, report = mireg.predict(each, x).probs, mireg.measure(each, [(x, y)])
+        curve = mireg.probe(each, [x], prices=[0.1], steps=2, progress=False)
+        answers.append(
+            (
+                probs,
+                report.upper.value,
+                curve.information,
+                mireg.calibrate(each, [(x, model(x + torch.randn_like(x)).argmax(1))]) > 0,
+            )
+        )
+    assert_close(*answers)
+
+
+def test_sampling_in_a_worker_thread_reaches_a_compiled_model():
+    compiled, x = torch.compile(attached().eval(), backend="aot_eager", fullgraph=True), batch()[0]
+    quiet = compiled(x)
+
+    def noisy():
+        with mireg.sampling(compiled):
+            return compiled(x)
+
+    with ThreadPoolExecutor(1) as pool:
+        logits = pool.submit(noisy).result()
+    assert not torch.equal(logits, quiet) and torch.equal(compiled(x), quiet) and mireg.rate(logits).shape == (4,)
+
+
+def test_checkpointing_inside_a_full_graph(kind):
+    class Checkpointed(Net):
+        def forward(self, x):
+            return self.fc(checkpoint(self.body, x, use_reentrant=False).tanh())
+
+    model, (x, y) = attached(kind, Checkpointed(), before=["body", "fc"]), batch()
+    compiled, criterion = torch.compile(model, fullgraph=True, backend="aot_eager"), penalty(model)
+    agree(model, lambda: criterion(compiled(x), y), lambda oracle: oracle.loss(x, y))

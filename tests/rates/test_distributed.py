@@ -20,7 +20,7 @@ from torch.testing import assert_close
 
 import mireg
 from mireg.metrics.information import ESTIMATORS
-from tests.support import BETA, Net, Oracle, attached, batch, gradients, penalty
+from tests.support import BETA, Net, Oracle, attached, batch, gradients, kl_at, penalty
 
 CASES = list(product(["gaussian", "lognormal", "rbm"], ["standard", "learned", "marginal"]))
 
@@ -135,7 +135,29 @@ def ddp_around_the_criterion(rank):
         x, y = [batch(), batch()][rank]
         wrapped(x * (1 + 9 * rank), y).backward()
         losses += gather(module.criterion.task_loss)
-    assert_close(module.criterion.schedules[0].training_loss, torch.stack(losses).mean())
+    total, weight, _ = module.criterion.schedules[0].totals
+    assert_close(total / weight, torch.stack(losses).mean(), rtol=0.01, atol=0)
+    assert_close(*gather(module.criterion.state_dict()))
+
+
+def wrong_labels(rank):
+    for classes in 3, 70:
+        model, loss = mireg.attach(torch.nn.Linear(5, classes)), mireg.NoisyLabelLoss(classes)
+        criterion, wrapped = mireg.InformationPenalty(loss, model, mireg.AutoBeta()), DistributedDataParallel(model)
+        for _ in range(6):
+            x, y = [batch(8), batch(3)][rank]
+            criterion(wrapped(x), y).backward()
+        assert loss.error_rate != pytest.approx(0.2)
+        assert_close(*gather(criterion.state_dict()), rtol=0, atol=0)
+
+
+def per_example_rates_behind_ddp(rank):
+    model, (x, y) = attached(prior="standard"), batch(3, 4)
+    y[0, 1:] = -100
+    logits = DistributedDataParallel(model, find_unused_parameters=True)(x)
+    criterion, kl = penalty(model), kl_at(model, x)
+    assert_close(mireg.rate(logits), kl.sum(1))
+    assert_close(criterion(logits.view(-1, 3), y.view(-1)) - criterion.task_loss, BETA * kl[y >= 0].mean())
 
 
 def accelerates_fsdp_loader(rank):
@@ -164,7 +186,11 @@ def worker(rank, file, checks):
 
 @pytest.mark.parametrize(
     "checks",
-    [(ddp, ddp_around_the_criterion), (fsdp, accelerates_fsdp_loader), (noise_and_beta, metrics)],
+    [
+        (ddp, ddp_around_the_criterion, wrong_labels, per_example_rates_behind_ddp),
+        (fsdp, accelerates_fsdp_loader),
+        (noise_and_beta, metrics),
+    ],
     ids=["ddp", "fsdp2", "state"],
 )
 def test_two_ranks(checks, tmp_path):

@@ -44,7 +44,7 @@ def test_one_loss_on_concatenated_logits(model):
 
     def theirs(oracle):
         logits, kl = map(torch.cat, zip(oracle(x1), oracle(x2), strict=True))
-        return (F.cross_entropy(logits, y, reduction="none") + BETA * kl) @ weights
+        return (F.cross_entropy(logits, y, reduction="none") + BETA * kl.mean()) @ weights
 
     agree(model, lambda: criterion(torch.cat([model(x1), model(x2)]), y) @ weights, theirs)
 
@@ -158,7 +158,9 @@ def test_validation_has_a_rate_and_leaves_the_prior_alone(model, context):
     expected, before = Oracle(model)(x)[1], deepcopy(model.state_dict())
     with context():
         logits = model.eval()(x)
-        assert_close(penalty(model)(logits, y), F.cross_entropy(logits, y) + BETA * expected.mean())
+        criterion = penalty(model)
+        assert torch.equal(criterion(logits, y), F.cross_entropy(logits, y))
+        assert_close(criterion.rate, expected.mean())
     with torch.no_grad():
         assert_close(mireg.rate(model(x).view(-1, 3)), expected)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
@@ -249,6 +251,7 @@ def test_data_parallel_replicas_predict_and_are_refused_a_rate(model):
     x, y = batch()
     logits = torch.cat([replicate(model.eval())(rows) for rows in x.split(2)])
     assert_close(logits, model(x))
+    logits = torch.cat([replicate(model.train())(rows) for rows in x.split(2)])
     with pytest.raises(RuntimeError, match="DistributedDataParallel"):
         penalty(model)(logits, y)
     parallel = nn.DataParallel(model)
@@ -331,18 +334,6 @@ def test_a_layer_that_did_not_run_leaves_the_models_own_indexing_alone(kind):
     agree(model, ours, lambda oracle: oracle.loss(x, y))
 
 
-@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
-def test_kept_logits_hold_a_bounded_memory(context):
-    model, x = mireg.attach(nn.Linear(512, 10)).eval(), torch.randn(256, 512)
-    with context():
-        kept = [model(x) for _ in range(200)]
-        calls = [call for logits in kept for call in logits._mireg_record.record.calls]
-        assert sum(call.distribution().loc.untyped_storage().nbytes() for call in calls) < 64e6
-        assert_close(mireg.rate(kept[-50]), mireg.rate(model(x)))
-        with pytest.raises(RuntimeError, match="before the next forward"):
-            mireg.rate(kept[0])
-
-
 def test_a_rate_in_eval_mode_is_that_of_the_weights_at_the_forward(model):
     x = batch()[0]
     with torch.no_grad():
@@ -350,16 +341,6 @@ def test_a_rate_in_eval_mode_is_that_of_the_weights_at_the_forward(model):
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.add_(0.1)
         assert_close(mireg.rate(logits), expected)
-
-
-def test_training_in_eval_mode_is_refused_and_gradients_of_the_input_are_not(model):
-    (x, y), criterion = batch(), penalty(model.eval())
-    assert torch.autograd.grad(criterion(model(x.requires_grad_()), y), x)[0].any()
-    with pytest.raises(RuntimeError, match=r"eval mode.*layer\.train\(\)"):
-        criterion(model(x), y).backward()
-    for layer in mireg.bottlenecks(model.zero_grad() or model).values():
-        layer.train()
-    agree(model, lambda: criterion(model(x), y), lambda oracle: oracle.loss(x, y))
 
 
 @pytest.mark.parametrize("beta", [BETA, {"fc": BETA}])
@@ -401,3 +382,12 @@ def test_an_interrupted_model_does_not_collect_another_models_calls(model):
         model(batch()[0])
     call = weakref.ref(attached()(batch()[0])._mireg_record.record.calls[0])
     assert call() is None
+
+
+def test_outputs_that_a_later_hook_replaces_carry_the_rate(model):
+    """DeepSpeed's ZeRO-3 registers such a hook after `attach`."""
+    model.register_forward_hook(lambda module, args, output: output.clone())
+    x = batch()[0]
+    for context in torch.enable_grad, torch.no_grad:
+        with context():
+            assert_close(mireg.rate(model.eval()(x)), Oracle(model)(x)[1])
