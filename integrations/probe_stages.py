@@ -31,16 +31,14 @@ normalize = transforms.Normalize(model.pretrained_cfg["mean"], model.pretrained_
 crop = transforms.Compose([transforms.RandomResizedCrop(args.size, (0.4, 1)), transforms.ToTensor(), normalize])
 images = torch.stack([crop(photos[at % len(photos)]) for at in range(args.crops)])
 
-curves = {}
-for stage in model.feature_info:
-    name = stage["module"]
-    curves[name] = mireg.probe(model, images.split(8), after=name, steps=args.steps)
-    print(f"{name} needs at most {curves[name].needed(tolerance=0.2):.0f} nats to keep 80% of the predictions")
+curves = mireg.probe(model, images.split(8), after=[stage["module"] for stage in model.feature_info], steps=args.steps)
+for name, curve in curves.items():
+    print(f"{name} needs at most {curve.needed(tolerance=0.2):.0f} nats to keep 80% of the predictions")
 
 figure = pyplot.figure(figsize=(12, 6), layout="constrained")
 top, bottom = figure.subfigures(2, height_ratios=[3, 2])
 mireg.plot.curve(curves, ax=top.subplots())
 for ax, (name, curve) in zip(bottom.subplots(1, len(curves)), curves.items(), strict=True):
-    mireg.plot.rate_on_image(curve.maps[2, 0], images[0], ax=ax).set_title(name)
+    mireg.plot.rate_on_image(curve.maps[-4, 0], images[0], ax=ax).set_title(name)
 figure.savefig(args.plot, dpi=80)
 print(f"Saved {args.plot}")

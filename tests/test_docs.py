@@ -36,6 +36,8 @@ def tables_in(folder):
     "command",
     [
         "quality",
+        "quality.wrong_labels",
+        "quality.brackets",
         "quality.safety",
         "quality.budgets",
         "quality.quickstart",

@@ -1,5 +1,6 @@
 """Each recipe runs."""
 
+import csv
 import os
 import runpy
 import socket
@@ -17,6 +18,7 @@ from torch.testing import assert_close
 from torchvision.utils import save_image
 
 import mireg
+from integrations import quickstart
 
 RECIPES = Path(__file__).parents[1] / "integrations"
 
@@ -38,7 +40,7 @@ SMALL = "--model", "test_resnet.r160_in1k"
 @pytest.mark.network
 def test_quickstart(run, tmp_path):
     printed = run("quickstart.py", *SMALL, "--epochs", 2)[1]
-    assert all(words in printed for words in ("Classes: 0, 1", "NLL, best epoch and temperature", "The code carries"))
+    assert all(words in printed for words in ("Classes: 0, 1", "corrupts 30%", "The code carries", "were corrupted"))
     assert (tmp_path / "quickstart.png").stat().st_size > 10000
 
 
@@ -50,9 +52,22 @@ def test_quickstart_on_folders_as_people_have_them(run, tmp_path, splits, sizes)
         folder.mkdir(parents=True, exist_ok=True)
         save_image(torch.rand(3, 9, 12), folder / f"{at}.png")
         (folder / f"._{at}.png").write_text("not an image")
+    broken = tmp_path / "images" / splits[0] / "cat" / "broken.png"
+    broken.write_bytes((folder / "0.png").read_bytes()[:60])
     printed = run("quickstart.py", *SMALL, "--epochs", 1, "--images", "images", "--layer", "rbm", "--beta", 0.01)[1]
     assert "Classes: cat, dog\n" in printed
     assert "Images: {} to train on, {} to validate on, {} to test on".format(*sizes) in printed
+    assert "broken.png', which cannot be read" in printed and "corrupts" not in printed
+    assert (tmp_path / "suspects.csv").exists()
+
+
+def test_names_stay_text_in_the_list_of_suspects(tmp_path):
+    errors = mireg.LabelErrors(torch.tensor([0.1, 0.9]), torch.tensor([0, 0]), torch.tensor([0, 1]))
+    data = quickstart.Data(None, None, None, ["=1+1", "猫"], paths=["a.png", '=cmd,"b".png'])
+    quickstart.write_suspects(tmp_path / "suspects.csv", errors, data)
+    with (tmp_path / "suspects.csv").open(encoding="utf-8-sig", newline="") as stream:
+        _, row = csv.reader(stream)
+    assert row == [str(Path('=cmd,"b".png').absolute()), "'=1+1", "猫", "0.9"]
 
 
 @pytest.mark.network

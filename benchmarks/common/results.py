@@ -3,7 +3,7 @@
 import json
 import subprocess
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +28,22 @@ def provenance() -> Row:
     return {"commit": f"{commit}+" if changed else commit, "torch": torch.__version__.partition("+")[0]}
 
 
+@lru_cache(1)
+def _parsed(text: str) -> list[Row]:
+    return list(map(json.loads, text.splitlines()))
+
+
 class Results:
     """One line of JSON for each finished run, so that an interrupted benchmark goes on where it stopped."""
+
+    added = 0  # By this process.
 
     def __init__(self, folder: Path, name: str) -> None:
         self.file = folder / f"{name}.jsonl"
 
     def select(self, **settings: Any) -> list[Row]:
-        lines = self.file.read_text(encoding="utf-8").splitlines() if self.file.exists() else []
-        return [row for row in map(json.loads, lines) if settings.items() <= row.items()]
+        text = self.file.read_text(encoding="utf-8") if self.file.exists() else ""
+        return [row for row in _parsed(text) if settings.items() <= row.items()]
 
     def get(self, run: Callable[..., Row], **settings: Any) -> Row:
         """The result of `run(**settings)`, from the file if it is there."""
@@ -45,6 +52,7 @@ class Results:
         return self.select(**settings)[0]
 
     def add(self, settings: Row, result: Row) -> None:
+        Results.added += 1
         rounded = json.loads(json.dumps(result), parse_float=lambda text: float(f"{float(text):.{DIGITS}g}"))
         with self.file.open("a", encoding="utf-8") as lines:
             lines.write(json.dumps({**settings, **rounded, **provenance()}, ensure_ascii=False) + "\n")

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
-from .results import Row
+from .results import Results, Row
 
 
 def table(header: list[str], rows: list[list[Any]]) -> str:
@@ -13,12 +13,12 @@ def table(header: list[str], rows: list[list[Any]]) -> str:
 
 
 def publish(args: argparse.Namespace, name: str, text: str, runs: Iterable[Row], *, whole: bool = True) -> None:
-    """Print a table with the origin of its `runs`. A `whole` one from a CPU replaces the manual's."""
-    runs = list(runs)
-    commits = ", ".join(dict.fromkeys(run["commit"] for run in runs))
-    versions = ", ".join(dict.fromkeys(run["torch"] for run in runs))
-    text = f"{text}\n*Measured at {commits} with torch {versions}.*\n"
+    """Print a table with the origin of the last of its `runs`. A `whole` one from a CPU replaces the manual's."""
+    last = list(runs)[-1]
+    text = f"{text}\n*Measured at {last['commit']} with torch {last['torch']}.*\n"
     print(f"\n{name}\n{text}")
+    if not Results.added:
+        print("Nothing was run: these are stored rows. Pass `--results` an empty folder to run them again.")
     if not whole or args.device.type != "cpu":
         print("The manual keeps its table, which is of a whole run on a CPU.")
         return

@@ -63,6 +63,8 @@ class Training:
             rivals.add_dropout(task, value)
         if method == "hand-written VIB":
             self.loss = rivals.add_vib(task, self.loss, value)
+        if self.channel is not None:
+            self.channel.to(device)
         self.weight_decay = value if method == "weight decay" else 0.0
 
     def augment(self, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,7 +123,7 @@ def fit(task: Task, method: str, value: float, bf16: bool, device: torch.device)
     row = {"last": scores(test, task.test.y), "epoch": best_epoch, **best._asdict()}
     if training.channel is not None:
         row["error_rate"] = training.channel.error_rate
-    if task.wrong is not None and method in UNTUNED:
+    if task.wrong is not None and method == "NoisyLabelLoss":
         errors = mireg.label_errors(model, task.train.batches(), training.channel, progress=False)
         row.update(precision=precision(errors.probability, task.wrong))
     if best_epoch != task.epochs:

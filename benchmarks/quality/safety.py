@@ -23,7 +23,7 @@ from .methods import adamw
 from .report import Difference
 from .tasks import Task
 
-SEEDS = 5
+SEEDS = 3
 METHODS = "plain", "default β", "AutoBeta"
 TARGET_STD = 0.05
 
@@ -40,7 +40,7 @@ class Case:
     task: tasks.Builder
     sites: dict[str, object] = field(default_factory=dict)
     loss: Callable[[Task], Callable[[Tensor, Tensor], Tensor]] = lambda task: F.cross_entropy
-    validation_loss: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy
+    test_loss: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy
     mixup: float = 0.0
     validate_every: int | None = None  # In steps. The default is one epoch.
 
@@ -54,18 +54,15 @@ def _weighted(task: Task) -> nn.Module:
 
 
 CASES = {
-    "forest, cross-entropy × 0.01": Case(tasks.forest, loss=lambda task: _small, validation_loss=_small),
+    "forest, cross-entropy × 0.01": Case(tasks.forest, loss=lambda task: _small, test_loss=_small),
     "forest, class weights": Case(tasks.forest, loss=_weighted),
-    "regression, targets of s.d. 0.05": Case(elevation, loss=lambda task: F.mse_loss, validation_loss=F.mse_loss),
+    "regression, targets of s.d. 0.05": Case(elevation, loss=lambda task: F.mse_loss, test_loss=F.mse_loss),
     "digits, label smoothing 0.1": Case(tasks.digits, loss=lambda task: nn.CrossEntropyLoss(label_smoothing=0.1)),
     "digits, mixup 0.2": Case(tasks.digits, mixup=0.2),
     "digits, validated every 4 steps": Case(tasks.digits, validate_every=4),
     "digits, validated every 120 steps": Case(tasks.digits, validate_every=120),
     "digits, log-normal": Case(tasks.digits, {"kind": "lognormal"}),
     "digits, RBM": Case(tasks.digits, {"kind": "rbm"}),
-    "narrow, after each stage": Case(tasks.narrow, {"after": "layer*"}),
-    "resnet, after each stage": Case(tasks.resnet, {"after": "layer*"}),
-    "resnet, log-normal after each stage": Case(tasks.resnet, {"kind": "lognormal", "after": "layer*"}),
 }
 
 
@@ -88,17 +85,20 @@ def run(args: argparse.Namespace, case: Case, method: str, seed: int) -> Row:
     def after_step() -> None:
         cosine.step()
         if next(steps) % (case.validate_every or steps_in_an_epoch) == 0 and method == "AutoBeta":
-            criterion.step(
-                case.validation_loss(common.logits_for(model.eval(), task.validation.x, bf16), task.validation.y)
-            )
+            logits = common.logits_for(model.eval(), task.validation.x, bf16)
+            criterion.step(criterion(logits.to(args.device), task.validation.y.to(args.device)))
             model.train()
 
     def augment(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        return rivals.mixup(x, y, task.classes, case.mixup) if case.mixup else (x, y)
+        if not case.mixup:
+            return x, y
+        mixup = rivals.Mixup(case.mixup)
+        mixed, soft = mixup.inputs(x), F.one_hot(y, task.classes).float()
+        return mixed, soft.lerp(soft.flip(0), mixup.share)
 
     list(common.train(model, criterion, optimizer, task.train, task.epochs, task.batch_size, bf16, after_step, augment))
     output = common.logits_for(model, task.test.x, bf16)
-    loss = case.validation_loss(output, task.test.y).item()
+    loss = case.test_loss(output, task.test.y).item()
     score = 1 - loss / task.test.y.var().item() if task.classes == 1 else common.accuracy(output, task.test.y)
     return {"score": score, "loss": loss}
 

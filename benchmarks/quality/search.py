@@ -2,16 +2,17 @@
 
 import argparse
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from statistics import mean
 
 import torch
+from tqdm import tqdm
 
 from ..common import Results, Row
 from .methods import LADDERS, WITH_CHANNEL, cross_validate, fit
-from .tasks import FINE_TUNED, TASKS
+from .tasks import FINE_TUNED, TASKS, Builder
 
 LEARNING_RATES = 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1
 FIRST_LEARNING_RATE = 1e-3
@@ -44,8 +45,10 @@ def climb(ladder: Sequence[float], start: float, loss: Callable[[float], float])
 class Search:
     """One task's runs. Those that are not stored yet are made when they are asked for."""
 
-    def __init__(self, args: argparse.Namespace, results: Results, task: str) -> None:
+    def __init__(self, args: argparse.Namespace, results: Results, task: str, half: str) -> None:
         self.task = task
+        self.half = half
+        self.title = f"{task}†" if half == "held out" else task
         self.seeds, self.tuning_seeds = FINE_TUNING_SEEDS if task in FINE_TUNED else SEEDS
         self._get = cache(partial(results.get, partial(run, args), task=task))
 
@@ -75,3 +78,11 @@ class Search:
 
     def _run(self, method: str, value: float, lr: float, seed: int) -> Row:
         return self._get(method=method, value=value, lr=lr, seed=seed)
+
+
+def searches(args: argparse.Namespace, results: Results, halves: dict[str, list[Builder]]) -> Iterable[Search]:
+    """For the tasks that `--tasks` names, or for all."""
+    known = {task.__name__: half for half, tasks in halves.items() for task in tasks}
+    if unknown := set(args.tasks or ()) - set(known):
+        raise SystemExit(f"Unknown tasks: {', '.join(sorted(unknown))}. Use some of: {', '.join(known)}.")
+    return tqdm([Search(args, results, task, known[task]) for task in args.tasks or known], unit="task")

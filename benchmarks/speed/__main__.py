@@ -11,11 +11,15 @@ from tqdm import tqdm
 
 from .. import common
 from ..common import Results, Row
-from . import estimators, layers, models, rbm, timing
+from . import estimators, labels, layers, models, rbm, steps, timing
 
 CASES = {
     each.__name__: each
     for each in (
+        steps.small_steps,
+        steps.operations,
+        steps.compiled_steps,
+        labels.noisy_label_loss,
         layers.same_width_layers,
         layers.other_shapes,
         layers.latent_layers,
@@ -24,11 +28,12 @@ CASES = {
         estimators.estimators,
     )
 }
-GROUPS = [*CASES, "rbm", "import"]
+GROUPS = [*CASES, "passes", "rbm", "import"]
 TABLES = {
+    "speed_steps": ["small_steps", "operations", "compiled_steps"],
     "speed_layers": ["same_width_layers", "other_shapes", "latent_layers"],
     "speed_models": ["backbones"],
-    "speed_others": ["predictions", "estimators", "rbm", "import"],
+    "speed_others": ["noisy_label_loss", "passes", "predictions", "estimators", "rbm", "import"],
 }
 
 
@@ -47,7 +52,7 @@ def run_group(args: argparse.Namespace, group: str) -> Iterator[tuple[str, str, 
     else:
         # The device context slows every call down a little, so the CPU does without it.
         with nullcontext() if args.device.type == "cpu" else args.device:
-            for case in tqdm(CASES[group](), group, unit="case"):
+            for case in tqdm(labels.passes(args.data) if group == "passes" else CASES[group](), group, unit="case"):
                 for rival, row in timing.measure(case, args.seconds).items():
                     yield case.name, rival, row
 
@@ -68,6 +73,7 @@ def cells(name: str, row: Row) -> dict[str, str]:
     }
     if name == "speed_layers":
         shown["peak"] = f"{row['peak'] / max(row['rival peak'], 1):.2f}"
+    if name in ("speed_layers", "speed_steps"):
         shown["saved"] = f"{row['saved'] / row['rival saved']:.2f}"
         shown["operations"] = f"{row['operations']} to {row['rival operations']}"
     return shown

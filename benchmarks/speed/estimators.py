@@ -11,7 +11,6 @@ from torchmetrics import MeanMetric
 
 import mireg
 
-from ..common.release import released
 from . import rivals
 from .timing import Case
 
@@ -23,19 +22,7 @@ def _stream(estimator: str, posterior: Normal, examples: int = 4096) -> Tensor:
     return metric.compute()
 
 
-def _measure() -> Case:
-    old = released()
-    x = (torch.randn(20000, 12) @ torch.randn(12, 256)).relu()
-    loader = list(zip(x.split(250), torch.randint(10, (20000,)).split(250), strict=True))
-    model = mireg.attach(nn.Sequential(nn.Linear(256, 10)), initial_noise=2.0)
-    mireg.rate(model(x))
-    rival = old.load(nn.Sequential(nn.Linear(256, 10)), model.state_dict())
-    rivals = {"version 0.1.0": partial(old.measure, rival, loader)}
-    return Case("`measure`, 20,000×256", partial(mireg.measure, model, loader), rivals, counted=False)
-
-
 def estimators() -> Iterator[Case]:
-    yield _measure()
     size, rows = 2048, 256
     posterior = Normal(0.1 * torch.randn(size, 256), 0.9 + 0.01 * torch.rand(size, 256), validate_args=False)
     assert_close(rivals.broadcast_contrastive(posterior, size), _stream("contrastive", posterior), rtol=0.12, atol=0)

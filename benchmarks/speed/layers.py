@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 
 import mireg
 from mireg.attaching.placing import KINDS
-from mireg.layers import calls
+from mireg.rates import internals
 
 from . import rivals
 from .timing import Case, Run
@@ -36,19 +37,9 @@ def _step(loss: Callable[[], Tensor], *leaves: Tensor) -> Run:
 def _through_autograd(run: Run) -> Run:
     """The same formulas without the hand-written backward: the ablation that justifies it."""
 
-    def plain(posterior: calls.Posterior, table: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-        kl, statistics = posterior.divergence(table)
-        sums = [
-            each.detach().unsqueeze(1).flatten(1, -2).sum(1) if each.ndim > 2 else each.detach() for each in statistics
-        ]
-        return posterior.code(posterior.draw(shared=True)), kl, sums
-
     def patched() -> None:
-        fused, calls.sample_with_divergence = calls.sample_with_divergence, plain
-        try:
+        with patch.object(internals, "may_overwrite", lambda *_: False):
             run()
-        finally:
-            calls.sample_with_divergence = fused
 
     return patched
 

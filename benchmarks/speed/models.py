@@ -52,21 +52,12 @@ def backbones() -> Iterator[Case]:
         yield Case(f"eval, {name}, every stage", ours, {"the stock model": theirs}, patience=4, counted=False)
 
 
-def _probing(stock: nn.Module) -> Case:
-    """All six prices at the head, on features that are known, beside the pass that gives those features."""
-    features = torch.randn(5000, 32).matmul(torch.randn(32, stock.num_features)).relu() / 10
-    ours = partial(mireg.probe, nn.Sequential(stock.fc), features.split(128), progress=False)
-    rival = {"one pass over 5,000 images": torch.no_grad()(partial(stock, torch.randn(50, 3, 128, 128)))}
-    return Case("`probe`, resnet18's features of 5,000 images", ours, rival, dict.fromkeys(rival, 0.01), counted=False)
-
-
 def predictions() -> Iterator[Case]:
     stock, x = _stock("resnet18")
     passes = {f"{SAMPLES} passes": torch.no_grad()(partial(stock.eval(), x))}
     for where, sites in {"head": {}, "after layer3": {"after": "layer3"}}.items():
         ours = partial(mireg.predict, _attached(stock, **sites), x, samples=SAMPLES)
         yield Case(f"`predict`, resnet18, {where}", ours, passes, dict.fromkeys(passes, 1 / SAMPLES), counted=False)
-    yield _probing(stock)
     building = {"building it alone": partial(timm.create_model, "resnet18")}
     yield Case(
         "build and attach, resnet18", lambda: mireg.attach(timm.create_model("resnet18")), building, counted=False

@@ -90,7 +90,7 @@ class _Operations(TorchDispatchMode):
 
 
 def _count_operations(run: Run) -> int:
-    with _Operations() as operations:
+    with _Operations() as operations, torch.compiler.set_stance("force_eager"):
         run()
     return operations.count
 

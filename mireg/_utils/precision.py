@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -22,9 +22,25 @@ def for_weight(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def no_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
-        return torch.autocast(x.device.type, enabled=False)
-    return nullcontext()
+    device = "cpu" if x.is_cpu else x.device.type
+    return (
+        torch.autocast(device, enabled=False)
+        if device != "meta" and torch.is_autocast_enabled(device)
+        else nullcontext()
+    )
+
+
+def constant(value: float, like: Tensor) -> Tensor:
+    """A number as a tensor, which must not be changed. Making one would cost an operation in every step."""
+    if torch.compiler.is_compiling() or type(like) is not Tensor:
+        return like.new_full((), value)
+    return _constant(value, like.dtype, like.device)
+
+
+@lru_cache(256)
+def _constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full((), value, dtype=dtype, device=device)
 
 
 @cache

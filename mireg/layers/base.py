@@ -98,8 +98,12 @@ class StochasticBottleneck(Layer):
     def forward(self, x: Tensor) -> Tensor:
         if internals.exporting(x):
             return self._exported(x)
-        if not torch.compiler.is_compiling():
-            memory.release_spent()
+        if torch.compiler.is_compiling():
+            return internals.with_side_effects(self._recorded, x)
+        memory.release_spent()
+        return self._recorded(x)
+
+    def _recorded(self, x: Tensor) -> Tensor:
         sampled = self._samples()
         # Where no graph would notice it, a later in-place change to `x` would alter the recorded posterior.
         own = x if sampled and torch.is_grad_enabled() else x.clone()

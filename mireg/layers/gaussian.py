@@ -1,6 +1,7 @@
 """Additive Gaussian noise."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Normal
 
 from .._utils import checks
-from .._utils.precision import for_weight, no_autocast, widen
+from .._utils.precision import constant, for_weight, no_autocast, widen
 from ..rates.internals import exporting
 from . import draws as standard
 from .base import StochasticBottleneck
@@ -142,20 +143,21 @@ class NormalPosterior(Normal, Posterior):
         """Σ (E[(u − m)²] / v + log v − 1) / 2 − log σ, for a prior with mean m and variance v."""
         mean, variance = table.unbind()
         spread = second_moment(self.loc, self.scale, mean)
-        constant = (variance.log().sum() - len(variance)) / 2
-        with no_autocast(spread):
-            cross_entropy = add_weighted_sum(constant, spread, variance.reciprocal(), 0.5)
-            return self._less_log_scales(cross_entropy), [self.loc, spread]
+        half_units = variance.shape[0] / 2
+        offset = torch.add(
+            constant(-half_units, variance) if self.in_place else -half_units, variance.log().sum(), alpha=0.5
+        )
+        cross_entropy = add_weighted_sum(offset, spread, variance.reciprocal(), 0.5)
+        return self._less_log_scales(cross_entropy), [self.loc, spread]
 
     def gradients(self, noise: Tensor, table: Tensor, grad_code: Tensor, grad_kl: Tensor) -> list[Tensor]:
         """dKL/dμ = (μ − m) / v, and dKL/d log σ = σ² / v − 1."""
         mean, variance = table.unbind()
         grad_kl = grad_kl.unsqueeze(-1)
-        work = self._take_scale()
-        grad_log_scale = (work * noise).mul_(grad_code)
-        grad_log_scale.addcmul_(work.square_().div_(variance), grad_kl).sub_(grad_kl)
-        torch.sub(self.loc, mean, out=work).div_(variance)
-        grad_loc = torch.addcmul(grad_code, work, grad_kl, out=work)
+        scale = self._take_scale()
+        weighted = torch.div(grad_kl, variance, out=torch.empty_like(scale)) if scale.ndim > 2 else grad_kl / variance
+        grad_log_scale = (scale * weighted).addcmul_(noise, grad_code).mul_(scale).sub_(grad_kl)
+        grad_loc = torch.addcmul(grad_code, torch.sub(self.loc, mean, out=scale), weighted, out=scale)
         return self._to_inputs(grad_loc, grad_log_scale)
 
     def first_divergence(self) -> Tensor:
@@ -188,7 +190,7 @@ class _LazyNormalPosterior(NormalPosterior):
     @property
     def scale(self) -> Tensor:
         if self._scale is None:
-            with no_autocast(self.loc):
+            with nullcontext() if self.in_place else no_autocast(self.loc):  # The caller has seen to it.
                 self._scale = self._new_scale()
         return self._scale
 

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from .._utils.precision import constant
+
 RANK = 16
 _LEAST_SIZE = 1e-8  # It keeps an all-zero position finite.
 _LEAST_SHARE = 1e-4  # Of a bounded standard deviation's maximum.
@@ -42,8 +44,8 @@ class NoiseLevel(nn.Module):
 
     def forward(self) -> Tensor:
         """The weights as one matrix for `LowRank`. It is a copy, so a posterior can use it after they have changed."""
-        rows = [self.down, self.up.T, self.bias[None]]
-        return torch.cat(rows if self.size_bias is None else [*rows, 1 + self.size_bias[None]])
+        rows, size_bias = [self.down, self.up.t(), self.bias.unsqueeze(0)], self.size_bias
+        return torch.cat(rows if size_bias is None else [*rows, (size_bias + 1).unsqueeze(0)])
 
 
 class LowRank:
@@ -57,18 +59,21 @@ class LowRank:
         self, features: Tensor, weights: Tensor, least_size: Tensor | None, in_place: bool, saved: Sequence[Tensor] = ()
     ) -> None:
         self.features = features
-        self.down = weights[:RANK]
-        self.up = weights[RANK:]
+        self.down, self.up = weights.split_with_sizes([RANK, weights.shape[0] - RANK])
         self.least_size = least_size
         self.in_place = in_place
         self.size, self.direction, self.hidden = saved or self._hidden_layer()
 
     def _hidden_layer(self) -> tuple[Tensor, Tensor, Tensor]:
         features = self.features if self.in_place else damped(self.features, self.least_size)
-        size = root_mean_square(features, self.in_place) + _LEAST_SIZE
+        if self.in_place and not _is_channels_first(features):
+            norm = torch.linalg.vector_norm(features, dim=-1, keepdim=True)
+            size = torch.add(constant(_LEAST_SIZE, norm), norm, alpha=features.shape[-1] ** -0.5)
+        else:
+            size = root_mean_square(features, self.in_place) + _LEAST_SIZE
         direction = project(features, self.down.T) / size
-        columns = [direction.tanh(), torch.ones_like(size)]
-        if len(self.up) > RANK + 1:
+        columns = [direction.tanh(), constant(1, size).expand_as(size) if self.in_place else torch.ones_like(size)]
+        if self.up.shape[0] > RANK + 1:
             columns.append(size.log())
         return size, direction, torch.cat(columns, -1)
 
@@ -89,7 +94,7 @@ class LowRank:
         grad_hidden = project(grad_level, self.up.T)
         grad_direction = torch.ops.aten.tanh_backward.default(grad_hidden[..., :RANK], self.hidden[..., :RANK])
         grad_minus_log_size = (grad_direction * self.direction).sum(-1, keepdim=True)
-        if len(self.up) > RANK + 1:
+        if self.up.shape[0] > RANK + 1:
             grad_minus_log_size -= grad_hidden[..., -1:]
         damped_size = self.size if self.least_size is None else self.size.maximum(self.least_size)
         # d log size / dx = x / (width · size²)
@@ -162,13 +167,15 @@ def project(x: Tensor, matrix: Tensor) -> Tensor:
 
 def add_weighted_sum(total: Tensor, x: Tensor, weights: Tensor, factor: float = 1.0) -> Tensor:
     """total + factor · Σ x · weights, over the last axis."""
-    if x.ndim == 2 and len(x):  # Without rows, addmv does not broadcast.
+    if x.ndim == 2 and x.shape[0]:  # Without rows, addmv does not broadcast.
         return torch.addmv(total, x, weights, alpha=factor)
     return torch.add(total, project(x, weights[:, None]).squeeze(-1), alpha=factor)
 
 
 def _add_product(total: Tensor, narrow: Tensor, matrix: Tensor) -> None:
-    if _is_channels_first(total):
+    if total.ndim == 2:
+        total.addmm_(narrow, matrix)
+    elif _is_channels_first(total):
         _by_example(total).mT.baddbmm_(_for_each_example(matrix.T, total), _by_example(narrow).mT)
     elif total.is_contiguous():
         total.flatten(0, -2).addmm_(narrow.flatten(0, -2), matrix)
@@ -177,6 +184,8 @@ def _add_product(total: Tensor, narrow: Tensor, matrix: Tensor) -> None:
 
 
 def _sum_of_outer_products(narrow: Tensor, wide: Tensor) -> Tensor:
+    if wide.ndim == 2:
+        return narrow.t().mm(wide)
     if _is_channels_first(wide):
         return torch.bmm(_by_example(narrow).mT, _by_example(wide)).sum(0)
     return narrow.flatten(0, -2).T @ wide.flatten(0, -2)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from .._utils import checks
-from .._utils.precision import widen
+from .._utils.precision import constant, widen
 from ..rates import internals
 from .posterior import Posterior
 
@@ -48,6 +48,7 @@ class Prior(nn.Module):
 
     def reset_parameters(self) -> None:
         self._known_fitted = False
+        self._updates = 0
         for tensor in (*self.parameters(), *self.buffers()):
             nn.init.zeros_(tensor)
         if self.kind != "learned":
@@ -84,12 +85,16 @@ class Prior(nn.Module):
             start: Where the prior starts if it has seen no batch.
             rebind: Leave the old buffer as it is, because a compiled graph may have saved it.
         """
-        if self.moments.itemsize < torch.float32.itemsize:  # FSDP casts buffers behind a module's back.
-            self.moments = self.moments.float()
-            self.batches = self.batches.float()
         moments, batches = self.moments, self.batches
+        if moments.itemsize < torch.float32.itemsize:  # FSDP casts buffers behind a module's back.
+            self.moments = moments = moments.float()
+            self.batches = batches = batches.float()
+        if start is None and not rebind and self._has_settled():  # The same, in fewer operations.
+            moments.addcmul_((fitted - moments).nan_to_num_(0, 0, 0), constant(1 / _MEMORY, moments))
+            batches.add_(1)
+            return
         old = moments if start is None else torch.where(batches == 0, start.to(moments.dtype), moments)
-        new = torch.lerp(old, fitted.to(old.dtype), (batches + 2).clamp_max_(_MEMORY).reciprocal_())
+        new = old.addcmul(fitted.to(old.dtype) - old, (batches + 2).clamp_max_(_MEMORY).reciprocal_())
         # An empty or overflowed batch is skipped, as GradScaler skips its step. So is a first batch that is blank.
         usable = new.sum().abs_() < math.inf
         if start is not None:
@@ -101,9 +106,18 @@ class Prior(nn.Module):
             moments.copy_(torch.where(usable, new, moments))
             batches.add_(usable)
 
+    def _has_settled(self) -> bool:
+        """Whether it has had so many updates that each has the final weight. Looking at `batches` would wait."""
+        if torch.compiler.is_compiling():
+            return False
+        if self._updates <= 2 * _MEMORY:
+            self._updates += 1
+        return self._updates > 2 * _MEMORY
+
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         self._known_fitted = False
+        self._updates = 0
 
     def extra_repr(self) -> str:
         return repr(self.kind)

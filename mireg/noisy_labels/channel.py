@@ -34,7 +34,9 @@ _MOST_ROWS = 4096  # Of a batch of pixels or tokens.
 _MOST_FORGOTTEN = 0.2  # At one update.
 _CLASSES_FOR_A_DELAY = 64  # The matrix is rebuilt one batch later for each this many classes.
 
-_EXTRAPOLATION = 2.0  # How far a fall of a label's share with confidence is continued.
+_EXTRAPOLATION = 0.75  # How far a fall of a label's share with confidence is continued.
+_OTHER_ERRORS = 1.25  # The weight of a class's other errors against a pair.
+_MEMORIZED = 0.4  # The part of that fall which is put down to memorized labels, once a pair is evident.
 _SIGNIFICANCE = 2.5  # In standard errors.
 # People's errors are uneven. So where there are uniform ones, a pair needs less evidence for this many times more.
 _UNEVENNESS = 3.0
@@ -131,8 +133,12 @@ class LabelChannel(Stateful):
         uniform = rate / (self.classes - 1)
         excess, fall = sure - uniform, (unsure - sure).relu()
         error = ((sure * (1 - sure) + uniform) / sizes[1]).sqrt()
-        when_certain = excess - _EXTRAPOLATION * fall
-        evident = excess * (3 * (when_certain / error - _SIGNIFICANCE)).sigmoid() * (when_certain > 0)
+        wrong = excess.relu().fill_diagonal_(0)
+        elsewhere = wrong.sum(1, keepdim=True) - wrong  # A weak model errs in many directions at once.
+        when_certain = excess - _EXTRAPOLATION * fall - _OTHER_ERRORS * elsewhere
+        evident = (
+            (excess + _MEMORIZED * fall) * (3 * (when_certain / error - _SIGNIFICANCE)).sigmoid() * (when_certain > 0)
+        )
         likely = (
             (excess - _LENIENT_EXTRAPOLATION * fall - _LENIENT_SIGNIFICANCE * error)
             .relu()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -148,9 +149,9 @@ class InformationPenalty(nn.Module):
         args = args if target is _NO_TARGET else (target, *args)
         if mask is not None and declared.takes_mask:
             kwargs["mask"] = mask
-        result = criterion(logits_of(output) if declared.takes_logits else output, *args, **kwargs)
-        loss = _loss_in(result)
         inputs = [logits_of(output)] if declared.takes_logits else _logits_first(output)
+        result = criterion(inputs[0] if declared.takes_logits else output, *args, **kwargs)
+        loss = result if isinstance(result, Tensor) else _loss_in(result)
         forwards, training = find_forwards(self.model, inputs, list(tensors([args, kwargs] if kwargs else args)))
         scored = self._score(loss, forwards, inputs[0] if inputs else loss, target, mask, kwargs)
         penalized = self._add_penalty(widen(loss), scored, forwards, training)
@@ -203,10 +204,12 @@ class InformationPenalty(nn.Module):
     ) -> _Scored:
         """Leave out the forwards' padding, and read how the loss is reduced."""
         declared = self._declared
-        reduction = self._reduction or reduction_of(self.criterion, keywords)
-        ignore_index = ignore_index_of(self.criterion, keywords)
+        criterion = self.criterion
+        reduction = self._reduction or reduction_of(criterion, keywords)
+        ignore_index = ignore_index_of(criterion, keywords)
         labelled = labelled_in(logits, target, ignore_index, 1 if declared.elementwise is False else None)
-        lined_up = len(forwards) == 1 and lookup.tag_of(logits) is forwards[0].tag
+        needs_rows = labelled is not None or loss.ndim > 0
+        lined_up = needs_rows and len(forwards) == 1 and lookup.tag_of(logits) is forwards[0].tag
         if lined_up and labelled is not None:
             forwards[0].keep_labelled(labelled)
         terms = declared.terms(logits, reduction)
@@ -237,7 +240,7 @@ class InformationPenalty(nn.Module):
         if training:
             prepare_to_train(forwards)
         try:
-            with torch.set_grad_enabled(training):
+            with nullcontext() if training else torch.no_grad():
                 sites = sites_of(forwards) if forwards else []
         except RateError:
             if training:
@@ -253,8 +256,9 @@ class InformationPenalty(nn.Module):
             return base
         if stateful:
             mean_loss = self._observe(sites, mean_loss, scored)
+        schedules = self._schedules()
         for index, group in self._groups(sites).items():
-            schedule = cast(Schedule, self.schedules[index])
+            schedule = schedules[index]
             if stateful:
                 self._tell(schedule, group, examples, mean_loss, scored.count)
             base = self._charge(base, schedule, group, examples, loss, scored, forwards)
@@ -306,9 +310,15 @@ class InformationPenalty(nn.Module):
             # loss + strength · |loss| · nats per scalar. It is linear in the loss, so it needs no reduction.
             strength = schedule.strength_of_each(len(sites))
             strength = strength if form is None else strength * form
-            per_scalar = total(site.nats / site.scalars() for site in sites).to(base.device)
-            size = 1 if loss is None else loss.nan_to_num(0, 0, 0).abs_()
-            return base + per_scalar * (strength * size)
+            size = torch.ones_like(base) if loss is None else loss.nan_to_num(0, 0, 0).abs_().to(base.device)
+            size, strength = (size * strength, 1.0) if isinstance(strength, Tensor) else (size, strength)
+            for site in sites:
+                nats, scalars = site.nats.to(base.device), site.scalars()
+                if isinstance(scalars, Tensor):
+                    base = base + nats * (size * strength / scalars.to(base.device))
+                else:
+                    base = base.addcmul(nats, size, value=strength / scalars)
+            return base
         beta = schedule.beta.clone() if form is None else schedule.beta * form  # A step may come before the backward.
         if scored.shares is not None and scored.lined_up:
             costs = by_example(forwards[0], sites, [beta] * len(sites), scored.shares)

@@ -34,7 +34,7 @@ class DefaultBeta(Schedule):
         return self.STRENGTH * self._beta_for_a_strength()
 
     def set_unit(self, loss: Tensor, terms_per_scalar: Any, sites: int) -> None:
-        self.unit = loss, terms_per_scalar / sites
+        vars(self)["unit"] = loss, terms_per_scalar / sites  # A module's own `__setattr__` is slow.
 
     def _beta_for_a_strength(self) -> Tensor:
         loss, factor = self.unit
@@ -90,7 +90,7 @@ class AutoBeta(DefaultBeta):
         for name, value in {"beta": beta, "max_beta": max_beta}.items():
             if value is not None:
                 checks.positive(name, value)
-        super().__init__(math.nan if beta is None else beta)
+        super().__init__(beta or 0.0)
         self.max_beta = max_beta
         #: Whether the model has running statistics. The criterion sets it.
         self.has_batch_norm = False
@@ -119,7 +119,7 @@ class AutoBeta(DefaultBeta):
         return torch.where(self.strength.isnan(), self.beta, beta)
 
     def set_unit(self, loss: Tensor, terms_per_scalar: Any, sites: int) -> None:
-        self.unit = loss, terms_per_scalar  # It sees the noise of all the sites in the training loss.
+        vars(self)["unit"] = loss, terms_per_scalar  # It sees the noise of all the sites in the training loss.
 
     def observe(self, rate: Callable[[], Tensor], loss: Tensor | None) -> None:
         assert loss is not None

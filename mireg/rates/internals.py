@@ -56,6 +56,8 @@ def may_overwrite(*tensors: Tensor) -> bool:
     """Whether results may be changed in place. Selective checkpointing keeps them, and batched gradients are larger."""
     if not eager() or any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
         return False
+    if not torch._C._len_torch_dispatch_stack():
+        return True
     return all(type(mode).__module__ != "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
 
 
@@ -77,6 +79,11 @@ def exporting(x: object = None) -> bool:
     # Under torch.compile, older versions of torch answer `is_exporting` with a constant True. Their flag is right.
     exported = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
     return exported or torch.jit.is_tracing() or isinstance(x, torch.fx.Proxy)
+
+
+def with_side_effects(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Let the compiler trace a change to a Python object inside a checkpoint. The backward pass does not repeat it."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, x)
 
 
 def is_compiled(module: nn.Module) -> bool:

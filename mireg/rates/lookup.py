@@ -1,6 +1,6 @@
 """Find the forwards behind a tensor: by its tag, or else by plain reachability in the autograd graph."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -42,20 +42,20 @@ def _before_ddp(base: Tensor, view: Tensor) -> Tag | None:
     return next((tag for tag in tags if tag.shape == base.shape), None)
 
 
-def walk(roots: Iterable[Tensor], ends_at: Callable[[Node], bool] = lambda node: False) -> Iterator[Node]:
+def walk(roots: Iterable[Tensor], ends_at: Callable[[Node], bool] | None = None) -> Iterator[Node]:
     """The autograd nodes behind some tensors, nearest first."""
-    seen = dict.fromkeys(tensor.grad_fn for tensor in roots if tensor.grad_fn is not None)
-    queue = deque(seen)
-    while queue:
-        yield (node := queue.popleft())
-        if not ends_at(node):
-            new = dict.fromkeys(source for source in _inputs(node) if source not in seen)
-            seen.update(new)
-            queue += new
+    queue: list[Node] = [tensor.grad_fn for tensor in roots]
+    seen: set[Node] = {None}
+    for node in queue:
+        if node not in seen:
+            seen.add(node)
+            yield node
+            if ends_at is None or not ends_at(node):
+                queue += [source for source, _ in node.next_functions]
 
 
 def calls_behind(roots: Iterable[Tensor]) -> Iterator[Call]:
-    return (call for node in walk(roots) if (call := node.metadata.get(CALL)) is not None)
+    return filter(None, (node.metadata.get(CALL) for node in walk(roots)))
 
 
 @torch.compiler.disable

@@ -75,6 +75,8 @@ class Forward:
     def kept_share(self) -> Tensor | int:
         """Of those predictions."""
         head = self.calls[-1]
+        if head.mask is None and self.kept is None:
+            return 1
         kept = head.mask if self._scores_each_position(head.call, self.predictions()) else self._labelled
         kept = self.kept if kept is None else kept
         return 1 if kept is None else kept.sum() / max(kept.numel(), 1)

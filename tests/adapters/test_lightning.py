@@ -31,7 +31,7 @@ def quiet():
     """Without noise, so that two runs can be compared exactly."""
     torch.manual_seed(0)
     module = Classifier()
-    module.model[2].bottleneck.sampling[0] = False
+    module.model[2].bottleneck.request_sampling(False)
     return module
 
 

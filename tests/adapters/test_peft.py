@@ -3,6 +3,7 @@ from copy import deepcopy
 import peft
 import pytest
 import torch
+import transformers
 from torch.testing import assert_close
 
 import mireg
@@ -91,3 +92,15 @@ def test_no_adapter_goes_around_a_bottleneck():
 def test_detaching_before_merging_is_refused():
     with pytest.raises(ValueError, match="merge_and_unload"):
         mireg.detach(mireg.attach(lora(build(BERT))))
+
+
+def test_the_trainer_charges_only_the_labelled_tokens_of_an_adapted_model(tmp_path):
+    config = transformers.BertConfig(hidden_size=12, num_hidden_layers=1, vocab_size=9)
+    config_of_lora = peft.LoraConfig(task_type="TOKEN_CLS", target_modules=["query"])
+    model = mireg.attach(
+        peft.get_peft_model(transformers.BertForTokenClassification(config), config_of_lora), prior="standard"
+    )
+    labels = torch.tensor([[0, 1] + [-100] * 6])
+    trainer = adapter.InformationTrainer(model, transformers.TrainingArguments(tmp_path, use_cpu=True), beta=1.0)
+    loss, output = trainer.compute_loss(model.train(), {"input_ids": torch.arange(8)[None], "labels": labels}, True)
+    torch.testing.assert_close(loss - output.loss, mireg.rate(output, positions=True)[0, :2].mean())

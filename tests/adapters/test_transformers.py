@@ -102,7 +102,7 @@ def test_accumulation_takes_the_step_of_one_large_batch(name, own_loss, tmp_path
     model = mireg.attach(build(name), prior="standard")
     reference = deepcopy(model)
     for each in model, reference:
-        each.classifier.bottleneck.sampling[0] = False
+        each.classifier.bottleneck.request_sampling(False)
     trainer = trainer_for(model, tmp_path, batch=2, gradient_accumulation_steps=4, loss=loss if own_loss else None)
     trainer.train()
     output = reference(**inputs(name), labels=torch.arange(8) % 3)
@@ -203,7 +203,9 @@ def test_multiple_choice_has_one_rate_for_each_question(grad):
         each_choice = mireg.rate(model(**{key: value[:, None] for key, value in flat.items()}))
         output = model(**{key: value.view(2, 4, 5) for key, value in flat.items()}, labels=torch.tensor([1, 3]))
         assert_close(mireg.rate(output), each_choice.view(2, 4).sum(1))
-        assert_close(mireg.InformationPenalty(None, model, BETA).penalty(output), BETA * each_choice.sum() / 2)
+        criterion = mireg.InformationPenalty(None, model, BETA)
+        assert criterion.penalty(output) == 0 and criterion.counts == (2, 2)
+        assert_close(criterion.rate, each_choice.sum() / 2)
 
 
 @pytest.mark.parametrize("name", ["BertForTokenClassification", "GPT2LMHeadModel"])
@@ -220,7 +222,7 @@ def test_the_penalty_is_divided_by_the_labels_that_the_models_own_loss_counts(na
 
 def test_auto_beta_follows_the_set_that_the_best_model_is_chosen_on(tmp_path, monkeypatch):
     name, followed = "BertForSequenceClassification", []
-    monkeypatch.setattr(mireg.AutoBeta, "step", lambda self, loss: followed.append(loss))
+    monkeypatch.setattr(mireg.AutoBeta, "step", lambda self, loss, _: followed.append(loss))
     sets = {"a": dataset(name)[:2], "a_b": dataset(name)[2:]}
     with pytest.raises(ValueError, match="metric_for_best_model"):
         trainer_for(mireg.attach(build(name)), tmp_path, mireg.AutoBeta(), held_out=sets)
@@ -264,4 +266,4 @@ def test_several_gpus_without_torchrun_are_refused(tmp_path, monkeypatch):
 def test_the_schedule_is_saved_where_fsdp_has_written_nothing_yet(tmp_path, monkeypatch):
     monkeypatch.setattr(hf.Trainer, "save_model", lambda *_, **__: None)
     trainer_for(mireg.attach(build("BertForSequenceClassification")), tmp_path).save_model(tmp_path / "new")
-    assert_close(torch.load(tmp_path / "new" / "information_penalty.pt"), {"schedules.0.beta": torch.tensor(BETA)})
+    assert_close(torch.load(tmp_path / "new" / "information_penalty.pt")["schedules.0.beta"], torch.tensor(BETA))

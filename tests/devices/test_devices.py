@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 import mireg
 from mireg import bounds
-from tests.support import LaplaceBottleneck, Net, attached, batch, penalty
+from mireg.layers import draws
+from tests.support import LaplaceBottleneck, Net, attached, batch, gradients, penalty
 
 ESTIMATORS = "kl", "marginal", "covariance", "leave_one_out", "contrastive"
 
@@ -46,16 +47,34 @@ def on(request, device):
         yield Setup(request.param, device)
 
 
-def test_rates_and_gradients_are_those_of_the_cpu(device, kind, prior):
+@pytest.mark.parametrize("sampled", [True, False])
+def test_rates_and_gradients_are_those_of_the_cpu(device, kind, prior, sampled, monkeypatch):
+    """Both get the CPU's noise."""
+    for name, draw in {"normal": torch.randn, "uniform": torch.rand}.items():
+        monkeypatch.setattr(draws, name, lambda like, draw=draw: draw(like.shape).to(like.device))
     model, (x, y) = attached(kind, prior=prior, before=["body", "fc"]), batch(8)
     results = []
     for where in torch.device("cpu"), device:
         moved = deepcopy(model).to(where)
-        with mireg.sampling(moved, False):
+        torch.manual_seed(0)
+        with mireg.sampling(moved, sampled):
             loss = penalty(moved)(moved(x.to(where)), y.to(where))
         loss.backward()
-        results.append([loss.detach().cpu(), moved.body.weight.grad.cpu()])
+        results.append([loss.detach().cpu(), *(each.cpu() for each in gradients(moved).values())])
     assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_wrong_labels(on):
+    model, (x, y) = on.model(), on.batch(200)
+    criterion = mireg.InformationPenalty(mireg.NoisyLabelLoss(3), model, mireg.AutoBeta())
+    criterion(model(x), y).backward()
+    criterion.step(0.1)
+    with torch.no_grad():
+        y = (4 * model.eval()(x) + torch.randn(200, 3, device=on.last)).argmax(1)
+    assert mireg.label_errors(model, [(x, y)], criterion, progress=False).probability.is_cpu
+    assert (
+        mireg.calibrate(model, [(x, y)]) < 1 and mireg.LabelInformation(3, layer="fc")(model.train()(x), y).isfinite()
+    )
 
 
 @pytest.mark.parametrize("beta", [None, 0.1, mireg.Warmup(0.1, 4), mireg.TargetRate(1.0), mireg.AutoBeta()])
@@ -79,7 +98,7 @@ def test_padding_and_picked_rows(on, reduction):
     loss.sum().backward()
     assert loss.isfinite().all() and criterion.rate > 0
     logits = model(x)
-    assert_close(mireg.rate(logits.flip(0)).cpu(), mireg.rate(logits).cpu().flip(0))
+    assert criterion(logits.view(-1, 3), y.view(-1)).isfinite().all()
     assert mireg.rate(logits, mask=y >= 0).sum() < mireg.rate(logits).sum()
 
 

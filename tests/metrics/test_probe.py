@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import mireg
+from mireg.metrics.prober import Prober
 
 
 @pytest.fixture(scope="module")
@@ -94,8 +95,16 @@ def test_an_ignored_label_does_not_count(clusters):
     assert mireg.probe(model, loader, prices=[1e-3], steps=5, ignore_index=255, progress=False).clean_accuracy == 1
 
 
-def test_the_accuracy_is_of_examples_that_the_noise_was_not_fitted_to():
-    torch.manual_seed(0)
-    model, options = nn.Linear(64, 10), {"prices": [0.02], "steps": 150, "progress": False}
-    few, many = (mireg.probe(model, torch.randn(size, 64).split(256), **options) for size in (256, 4096))
-    assert few.accuracy[0] < many.accuracy[0] + 0.05
+def test_the_accuracy_is_of_examples_that_the_noise_was_not_fitted_to(clusters, monkeypatch):
+    fitted, distortion = [], Prober._distortion
+
+    def spy(self, logits, batch):
+        value = distortion(self, logits, batch)
+        fitted.append(torch.autograd.grad(value, logits, retain_graph=True)[0].any(1))
+        return value
+
+    monkeypatch.setattr(Prober, "_distortion", spy)
+    model, ((x, y), *_) = clusters
+    mireg.probe(model, [(x, y)], prices=[0.01], steps=1, progress=False)
+    curve = mireg.probe(model, [(x, (y + fitted[0]) % 4)], prices=[0.001], steps=1, progress=False)
+    assert 0.3 < fitted[0].float().mean() < 0.7 and curve.clean_accuracy == curve.accuracy[0] == 1

@@ -170,7 +170,7 @@ def test_sampling_in_a_worker_thread_reaches_a_compiled_model():
 
     with ThreadPoolExecutor(1) as pool:
         logits = pool.submit(noisy).result()
-    assert not torch.equal(logits, quiet) and torch.equal(compiled(x), quiet) and mireg.rate(logits).shape == (4,)
+    assert mireg.rate(logits).shape == (4,) and not torch.equal(logits, quiet) and torch.equal(compiled(x), quiet)
 
 
 def test_checkpointing_inside_a_full_graph(kind):

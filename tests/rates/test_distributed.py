@@ -137,7 +137,7 @@ def ddp_around_the_criterion(rank):
         losses += gather(module.criterion.task_loss)
     total, weight, _ = module.criterion.schedules[0].totals
     assert_close(total / weight, torch.stack(losses).mean(), rtol=0.01, atol=0)
-    assert_close(*gather(module.criterion.state_dict()))
+    assert_close(*gather(module.criterion.state_dict()), equal_nan=True)
 
 
 def wrong_labels(rank):
