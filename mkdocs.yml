@@ -21,32 +21,25 @@ plugins:
             heading_level: 3
             docstring_section_style: list
 nav:
-  - Start: index.md
-  - idea.md
-  - Train:
+  - Start:
+      - A first model: index.md
+      - wrong-labels.md
       - beta.md
       - attaching.md
       - penalty.md
+  - Look up:
+      - logging.md
+      - meaning.md
       - layers.md
       - saving.md
       - loops.md
-      - own-layer.md
-  - Measure:
-      - logging.md
-      - meaning.md
-      - probing.md
+      - frameworks.md
       - bounds.md
-  - Frameworks:
-      - timm.md
-      - lightning.md
-      - transformers.md
-      - lora.md
-      - distributed.md
+      - reference.md
+      - architecture.md
   - Results:
+      - noisy-results.md
       - quality.md
       - tightness.md
       - papers.md
       - speed.md
-      - models.md
-  - reference.md
-  - architecture.md

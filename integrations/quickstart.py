@@ -181,7 +181,8 @@ def write_suspects(file: Path, errors: mireg.LabelErrors, data: Data) -> None:
 def conclusion(plain: dict[str, float], ours: dict[str, float], errors: mireg.LabelErrors, data: Data) -> str:
     suspects, points = errors.suspects(), 100 * (ours["accuracy"] - plain["accuracy"])
     comparison = f"{abs(points):.1f} points {'more' if points > 0 else 'less'} accurate than"
-    text = f"In this run, mireg's last epoch is {'as accurate as' if abs(points) < 0.05 else comparison} the plain model's best."
+    comparison = "as accurate as" if abs(points) < 0.05 else comparison
+    text = f"In this run, mireg's last epoch is {comparison} the plain model's best."
     text += f"\nIt suspects {len(suspects)} of {len(errors.given)} labels."
     if data.is_wrong is not None and data.is_wrong.any():
         text += f" Of those, {data.is_wrong[suspects].sum()} are among the {data.is_wrong.sum()} that were corrupted."
@@ -224,9 +225,8 @@ def main(args: argparse.Namespace) -> dict[str, object]:
     if args.images:
         write_suspects(args.csv, errors, data)
         print(f"Saved {args.csv}")
-    print(
-        f"\nAbout {loss.error_rate:.0%} of the training labels seem to be wrong.\n{conclusion(plain, ours, errors, data)}"
-    )
+    print(f"\nAbout {loss.error_rate:.0%} of the training labels seem to be wrong.")
+    print(conclusion(plain, ours, errors, data))
     return {"plain": plain, "with mireg": ours}
 
 

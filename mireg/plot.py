@@ -63,7 +63,8 @@ def suspects(
         cell = ax.inset_axes((column / columns, 1 - (row + 1) / rows, 0.95 / columns, 0.78 / rows))
         cell.imshow(_as_picture(images[index]), cmap="gray")
         given, suggested = (
-            int(each) if classes is None else classes[each] for each in (errors.given[index], errors.suggested[index])
+            int(each) if classes is None else classes[int(each)]
+            for each in (errors.given[index], errors.suggested[index])
         )
         change = f"{given}" if given == suggested else f"{given} → {suggested}"
         cell.set_title(f"{change} ({errors.probability[index]:.0%})", fontsize="small", pad=2, parse_math=False)

@@ -27,8 +27,12 @@ def test_examples_run(page, tmp_path, monkeypatch):
     assert "mireg" in namespace
 
 
-def tables_in(folder):
-    pages = "".join(page.read_text(encoding="utf-8") for page in sorted(folder.glob("*.md")))
+def pages_in(docs, results):
+    return [*docs.glob("*.md"), *results.glob("*.md")]
+
+
+def tables_in(*folders):
+    pages = "".join(page.read_text(encoding="utf-8") for page in pages_in(*folders))
     return dict(re.findall(r"<!-- (\w+) -->(.*?)<!-- /\1 -->", pages, re.DOTALL))
 
 
@@ -44,6 +48,7 @@ def tables_in(folder):
         "estimators",
         "estimators.coverage",
         "papers.variational",
+        "papers.unseen",
         "papers.appendix",
         "papers.jensen_shannon",
         "speed --only",
@@ -51,15 +56,16 @@ def tables_in(folder):
 )
 def test_the_tables_are_what_the_stored_runs_give(command, tmp_path):
     """Every run is stored, so a benchmark has only its tables to write. Here it writes them into emptied pages."""
-    for page in ROOT.glob("docs/*.md"):
-        emptied = re.sub(
-            r"(<!-- (\w+) -->\n).*?(<!-- /\2 -->)", r"\1\3", page.read_text(encoding="utf-8"), flags=re.DOTALL
+    stored = ROOT / "docs", ROOT / "benchmarks" / "results"
+    docs, results = (shutil.copytree(folder, tmp_path / folder.name) for folder in stored)
+    for page in pages_in(docs, results):
+        text = page.read_text(encoding="utf-8")
+        page.write_text(
+            re.sub(r"(<!-- (\w+) -->\n).*?(<!-- /\2 -->)", r"\1\3", text, flags=re.DOTALL), encoding="utf-8"
         )
-        (tmp_path / page.name).write_text(emptied, encoding="utf-8")
-    results = shutil.copytree(ROOT / "benchmarks" / "results", tmp_path / "results")
-    folders = "--data", tmp_path, "--docs", tmp_path, "--results", results
+    folders = "--data", tmp_path, "--docs", docs, "--results", results
     subprocess.run(
         [sys.executable, "-m", *f"benchmarks.{command}".split(), *folders], cwd=ROOT, check=True, timeout=120
     )
-    written = {name: text for name, text in tables_in(tmp_path).items() if text.strip()}
-    assert written and written == {name: tables_in(ROOT / "docs")[name] for name in written}
+    written = {name: text for name, text in tables_in(docs, results).items() if text.strip()}
+    assert written and written == {name: tables_in(*stored)[name] for name in written}

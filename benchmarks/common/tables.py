@@ -24,7 +24,7 @@ def publish(args: argparse.Namespace, name: str, text: str, runs: Iterable[Row],
         return
     start = f"<!-- {name} -->\n"
     end = f"<!-- /{name} -->"
-    for page in args.docs.glob("*.md"):
+    for page in *args.docs.glob("*.md"), *args.results.glob("*.md"):
         before, found, rest = page.read_text(encoding="utf-8").partition(start)
         if found:
             after = rest.partition(end)[2]

@@ -17,7 +17,7 @@ import mireg
 from .. import common
 from . import channels
 
-RUNS = 100
+RUNS = 50
 ATOMS = 4000  # A feature's distribution is this many equally likely quantiles.
 
 
@@ -25,6 +25,8 @@ class Known(NamedTuple):
     information: float
     model: nn.Module
     draw: Callable[[int], Tensor]
+    labels: Callable[[Tensor], Tensor] | None = None  # With these, the information is that about the label.
+    note: str | None = None  # Words with which the report may flag the case instead.
 
 
 class FixedNoise(mireg.StochasticBottleneck):
@@ -112,6 +114,59 @@ def coins(shape: str, units: int, gain: float) -> Known:
     return Known(truth, layer, _independent(values, units))
 
 
+def near_copies(views: int, apart: float) -> Known:
+    """Views of each input, which are standard normal by themselves."""
+
+    def draw(size: int) -> Tensor:
+        shared = torch.randn(size // views, 1, 16) * math.sqrt(1 - apart**2)
+        return (shared + apart * torch.randn(size // views, views, 16)).flatten(0, 1)
+
+    return Known(8 * math.log(26), FixedNoise(16, 0.2), draw, note="near-copies")
+
+
+def rare_cluster() -> Known:
+    """One input in 200 lies far from the others, which are all but alike, and is spread widely."""
+    share, units, spread = 0.005, 64, 10.0
+    truth = (
+        torch.special.entr(torch.tensor([share, 1 - share])).sum().item() + share * units * math.log1p(spread**2) / 2
+    )
+
+    def draw(size: int) -> Tensor:
+        return (spread * torch.randn(size, units)).where(torch.rand(size, 1) < share, 1e-3 * torch.randn(size, units))
+
+    return Known(truth, FixedNoise(units, 1.0), draw)
+
+
+class Around(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.in_features = 3
+        self.layer = FixedNoise(3, 10.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x) + 1000 * x.detach()
+
+
+def bypassed() -> Known:
+    """The truth is the prediction's. A softmax reads two directions."""
+    return Known(math.log1p(100.1**2), Around(), lambda size: torch.randn(size, 3), note="A path goes around")
+
+
+class Positional(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.in_features = 4
+        self.layer = FixedNoise(4, 1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x) + 9 * torch.eye(4, device=x.device)
+
+
+def positional() -> Known:
+    """A tagger whose labels depend on the position alone."""
+    return Known(0.0, Positional(), lambda size: torch.randn(size, 4, 4), lambda x: torch.arange(4).expand(len(x), 4))
+
+
 # The family, the features, the number of examples, and the channel.
 CASES: list[tuple[str, str, int, Callable[[], Known]]] = [
     *(("Gaussian", "correlated", size, partial(correlated, 2, 0.1)) for size in (100, 1000, 20000)),
@@ -133,24 +188,34 @@ CASES: list[tuple[str, str, int, Callable[[], Known]]] = [
     ("RBM", "normal", 100, partial(coins, "normal", 2, 0.8)),
     ("RBM", "heavy-tailed, sorted by scale", 2000, lambda: in_order(coins("heavy-tailed", 8, 2.0))),
     ("RBM", "sparse", 100, partial(coins, "sparse", 512, 5.0)),
+    ("Gaussian", "normal, very wide", 100, partial(features, "normal", 1024, 0.5)),
+    ("Gaussian", "two views, 0.001 apart", 1000, partial(near_copies, 2, 0.001)),
+    ("Gaussian", "five views, 0.3 apart", 1000, partial(near_copies, 5, 0.3)),
+    ("Gaussian", "a path around the layer", 200, bypassed),
+    ("Gaussian", "labels that follow the position", 200, positional),
+    ("Gaussian", "a cluster of 0.5%", 200, rare_cluster),
 ]
 
 
 def coverage(args: argparse.Namespace, build: Callable[[], Known], examples: int, runs: int) -> common.Row:
     known = build()
-    brackets = []
+    brackets, flags = [], []
     for seed in tqdm(range(runs), leave=False, disable=None):
         torch.manual_seed(seed)
-        report = mireg.measure(nn.Sequential(known.model).to(args.device), known.draw(examples).split(250), seed=seed)
-        brackets.append((report.lower.value, report.upper.value))
+        batches = [x if known.labels is None else (x, known.labels(x)) for x in known.draw(examples).split(250)]
+        report = mireg.measure(nn.Sequential(known.model).to(args.device), batches, seed=seed)
+        bracket = report.prediction if isinstance(known.model, Around) else (report.lower, report.upper)
+        brackets.append(tuple(map(float, bracket if known.labels is None else (report.label, report.label_entropy))))
+        flags.append(any(known.note in note for note in report.notes if known.note))
     lowers, uppers = zip(*brackets, strict=True)
     held = mean(lower <= known.information <= upper for lower, upper in brackets)
     return {
         "units": known.model.in_features,
         "truth": known.information,
         "held": held,
+        "flagged": mean(flags),
         "lower": mean(lowers),
-        "upper": mean(uppers),
+        "upper": mean(uppers) if max(uppers) < math.inf else None,
     }
 
 
@@ -175,9 +240,13 @@ if __name__ == "__main__":
             row["units"],
             f"{row['examples']:,}",
             f"{row['truth']:.3g}",
-            f"{row['lower']:.3g} to {row['upper']:.3g}",
-            f"{row['held']:.0%}",
+            f"{row['lower']:.3g} to {row['upper'] or math.inf:.3g}",
+            f"{row['held']:.0%}" + (f", flagged in {row['flagged']:.0%}" if row["flagged"] else ""),
         ]
         for row in rows
     ]
     common.publish(arguments, "coverage", common.table(header, cells), rows, whole=arguments.runs == RUNS)
+    shares = sorted(row["held"] for row in rows)
+    counts = [[f"{share:.0%}", shares.count(share)] for share in dict.fromkeys(reversed(shares))]
+    summary = common.table(["runs in which the interval held", "channels"], counts)
+    common.publish(arguments, "coverage_summary", summary, rows, whole=arguments.runs == RUNS)

@@ -56,6 +56,7 @@ def run_all(args: argparse.Namespace, results: Results) -> None:
     jobs = []
     for seed, dataset, encoder in product(args.seeds, args.datasets, args.encoders):
         grids = {change: betas for change, (_, betas) in CHANGES.get((dataset, encoder), {}).items()}
+        grids = grids if len(args.grid) == len(BETAS[encoder]) else {}
         for change, betas in {"none": [BETAS[encoder][at] for at in args.grid], **grids}.items():
             jobs += [{"dataset": dataset, "encoder": encoder, "change": change, "beta": b, "seed": seed} for b in betas]
     for job in tqdm(jobs, unit="run"):
@@ -146,7 +147,8 @@ def report(args: argparse.Namespace, results: Results) -> None:
     header = ["data", "encoder", "the paper's KL", "tightest upper bound", "lower bound"]
     common.publish(args, "correlations", common.table(header, ranks), results.select(change="none"), whole=whole)
     first_seed = results.select(dataset="mnist", encoder="normal", change="none", seed=0)
-    common.publish(args, "mnist_bracket", bracket_table(first_seed), first_seed, whole=whole)
+    if first_seed:
+        common.publish(args, "mnist_bracket", bracket_table(first_seed), first_seed, whole=whole)
 
 
 if __name__ == "__main__":

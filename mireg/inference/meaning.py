@@ -98,7 +98,7 @@ def _activation(
     one_of_several = axis is not None and output.shape[axis] > 1
     if (
         one_of_several
-        and ((output.logsumexp(axis).abs() < _SUM_TOLERANCE).all() and high <= 0)
+        and ((output.logsumexp(axis or 0).abs() < _SUM_TOLERANCE).all() and high <= 0)
         and task != "multilabel"
     ):
         return "log_softmax"

@@ -74,8 +74,10 @@ def predict(
     checks.count("samples", samples)
     if task is not None:
         checks.one_of("task", task, TASKS)
-    if len(inputs) == 1 and isinstance(inputs[0], Mapping) and any(map(is_transformers_model, model.modules())):
-        inputs, kwargs = (), {**inputs[0], **kwargs}  # What a tokenizer returns.
+    only = inputs[0] if len(inputs) == 1 else None
+    if isinstance(only, Mapping) and any(map(is_transformers_model, model.modules())):  # What a tokenizer returns.
+        kwargs = {**only, **kwargs}
+        inputs = ()
     sums: dict[str, Any] = {}
     with observing(model), head_scores(model) as heads:
         for draws in draw(model, inputs, kwargs, samples):

@@ -89,7 +89,7 @@ class LayerCall(Call):
         empty_sums = [tensor[:0].sum() for tensor in tensors if tensor.requires_grad and tensor is not code]
         code = code - sum(empty_sums[1:], empty_sums[0]) if empty_sums else code.clone()
         if internals.eager() and code.grad_fn is not None:
-            call = weakref.ref(self)
+            call: weakref.ref[Call] = weakref.ref(self)
             code.grad_fn.register_prehook(lambda _: memory.after_backward(call))
         return code
 

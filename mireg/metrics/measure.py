@@ -25,6 +25,8 @@ from .repeats import Repeats, fingerprints, hashes_of_groups, identities_of
 from .report import LayerReport, Report
 
 _LEAST_EXAMPLES = 16
+_SAMPLES = 2, 128
+_SAMPLED_SCALARS = 2**18  # For each example, in all the further passes.
 
 
 def measure(
@@ -34,7 +36,7 @@ def measure(
     groups: Iterable[Hashable] | Tensor | None = None,
     confidence: float = 0.95,
     examples: int = 8192,
-    samples: int = 16,
+    samples: int | None = None,
     seed: int = 0,
     unpack: Unpack | None = None,
 ) -> Report:
@@ -47,7 +49,8 @@ def measure(
             crops of one image. Without it, copies and small clusters of near-copies are looked for.
         confidence: The probability with which each bracket holds the truth.
         examples: The size of the sample for the pairwise estimators. It is reduced to fit a wide code in memory.
-        samples: With several bottlenecks, the further passes of each batch that bracket the prediction. 0 skips them.
+        samples: With several bottlenecks, the further passes of each batch that bracket the prediction. The default
+            is 128 for small codes, and down to 2 for large ones. 0 skips them.
         seed: Seeds that sample and all the noise.
         unpack: Turns any other batch into `(inputs, targets)`.
 
@@ -58,7 +61,7 @@ def measure(
         True
     """
     checks.count("examples", examples, least=2)
-    checks.count("samples", samples, least=0)
+    checks.count("samples", samples or 0, least=0)
     if not 0.5 <= confidence < 1:
         raise ValueError(f"confidence is a probability from 0.5 up to 1, such as 0.95, got {confidence!r}.")
     with observing(model), own_random_stream(model, seed):
@@ -71,7 +74,7 @@ def measure(
 class _Measurement:
     """The state of one pass."""
 
-    def __init__(self, model: nn.Module, groups: Any, examples: int, samples: int, seed: int) -> None:
+    def __init__(self, model: nn.Module, groups: Any, examples: int, samples: int | None, seed: int) -> None:
         self.model = model
         self.groups = None if groups is None else hashes_of_groups(groups)
         self.examples = examples
@@ -124,8 +127,8 @@ class _Measurement:
         label = self.labels.report(risk / 2, apart * repeats.independent / repeats.examples)
         code_upper, proved = self._narrowest(list(layers.values()))
         prediction = self._prediction(code_upper if proved else Estimate(math.inf, 0.0), label, risk, repeats)
-        code_lower = next(iter(layers.values())).lower if len(layers) == 1 else prediction.lower
-        code = Bracket.between(code_lower if proved or len(layers) == 1 else Estimate(0.0, 0.0), code_upper)
+        code_lower = next(iter(layers.values())).lower if len(layers) == 1 else Estimate(0.0, 0.0)
+        code = Bracket.between(max(code_lower, prediction.lower) if proved else code_lower, code_upper)
         if any(
             each.is_crossed
             for each in (code, prediction, *(Bracket(each.lower, each.upper) for each in layers.values()))
@@ -174,7 +177,7 @@ class _Measurement:
         return logits
 
     def _further_passes(self, batch: Batch, calls: int) -> Iterator[MaskedCall]:
-        for _ in range(self.samples if calls > 1 else 0):
+        for _ in range(self.samples or 0 if calls > 1 else 0):
             yield read(self.model(*batch.args, **batch.kwargs)).calls[-1]
 
     def _keep_code(self, layer: nn.Module, args: Any, code: Tensor) -> None:
@@ -182,6 +185,9 @@ class _Measurement:
 
     def _prepare(self, batch: Batch, forward: Forward) -> None:
         self.cuts, self.nearest = find_cuts(self.model, batch)
+        if self.samples is None:
+            scalars = sum(call.shape.numel() * call.layer.out_features for call, _ in forward.calls) // forward.size
+            self.samples = min(max(_SAMPLED_SCALARS // max(scalars, 1), _SAMPLES[0]), _SAMPLES[1])
         layers: list[Any] = [call.layer for call, _ in forward.calls]
         if self.meaning is not None:
             self.readout = LinearReadout(self.model, layers[-1], self.meaning, self.examples, self.seed)

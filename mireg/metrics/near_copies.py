@@ -13,7 +13,7 @@ _SKETCH = 64  # Wider codes are projected to this many directions.
 _TRIED = 512
 _UNLIKELY = 8.0  # In nats: a gap that shows copies.
 _LIKELY_A_COPY = 3.0  # A gap that is enough once there are known to be some.
-_LEAST_SHARE = 0.05  # Of the examples, with an unlikely gap.
+_LEAST_SHARE = 0.15  # Of the examples, with an unlikely gap.
 _BLOCK = 1024
 
 
@@ -39,7 +39,9 @@ def clusters_among(points: Tensor) -> Tensor | None:
     distances, neighbours = map(torch.cat, zip(*(_nearest(rows, points) for rows in points.split(_BLOCK)), strict=True))
     surprise, last = gaps(distances)
     linked = (surprise > _LIKELY_A_COPY)[:, None] & (torch.arange(2 * _LARGEST, device=points.device) <= last[:, None])
-    return _components(linked.nonzero()[:, 0], neighbours[linked], len(points))
+    clusters = _components(linked.nonzero()[:, 0], neighbours[linked], len(points))
+    is_small = clusters.bincount()[clusters] <= 2 * _LARGEST
+    return clusters.where(is_small, torch.arange(len(points), device=points.device))
 
 
 def _nearest(rows: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +29,7 @@ from .repeats import Repeats
 _TEMPERATURES = 0.5, 0.7, 1.0, 1.5, 2.5
 #: The most directions that a head may read for its pairwise bounds, whose cost grows with the square.
 MAX_DIRECTIONS = 48
+_MOST_COMPONENT_VALUES = 2**24  # Of the covariances from one batch's further passes.
 _RANK_TOLERANCE = 1e-5
 
 
@@ -128,6 +130,7 @@ class LinearReadout:
             return
         loc, covariance = component
         columns = [loc, covariance.flatten(1)]
+        further = islice(further, max(_MOST_COMPONENT_VALUES // covariance.numel(), 2))
         if others := [each for each in map(self._component, further) if each is not None]:
             try:
                 columns = _of_a_mixture(in_float64(code.flatten(1)) @ self._basis.T, component, others)

@@ -1,6 +1,6 @@
 """Rank the labels that are likely to be wrong."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,7 +65,7 @@ def label_errors(
     noisy = trained_loss(loss)
     _check_order(loader)
     parts = []
-    batches = len(loader) if hasattr(loader, "__len__") and not _is_a_stream(loader) else None
+    batches = len(loader) if isinstance(loader, Sized) and not _is_a_stream(loader) else None
     bar = tqdm(total=batches, unit="batch", disable=not progress)
     with bar, mode(model, False), own_random_stream(model), torch.no_grad():
         for args, kwargs, target in loaders.read(model, loader, unpack):

@@ -53,7 +53,7 @@ class _Scored(NamedTuple):
 
     loss: Tensor | None
     terms: Count  # That the loss has.
-    count: Count  # That a fixed β's nats are divided by.
+    divisor: Count  # That a fixed β's nats are divided by.
     summed: bool = False
     shares: Tensor | None = None  # Of an unreduced loss: which of its terms count.
     lined_up: bool = False  # Whether they are those of the output itself.
@@ -260,7 +260,7 @@ class InformationPenalty(nn.Module):
         for index, group in self._groups(sites).items():
             schedule = schedules[index]
             if stateful:
-                self._tell(schedule, group, examples, mean_loss, scored.count)
+                self._tell(schedule, group, examples, mean_loss, scored.divisor)
             base = self._charge(base, schedule, group, examples, loss, scored, forwards)
         return base
 
@@ -272,13 +272,15 @@ class InformationPenalty(nn.Module):
                 check_hooks(self.model, require_bottlenecks(self.model))
             if isinstance(self.criterion, NoisyLabelLoss):
                 add_tracker(self.model).confusions = self.criterion.channel.confusions
-            self._collapse.observe(lambda: torch.stack(self.latest.nats).min() / at_least_one(scored.count), loss)
+            self._collapse.observe(lambda: torch.stack(self.latest.nats).min() / at_least_one(scored.divisor), loss)
         if not distributed():
             return loss
         priors = [layer.prior for layer in add_tracker(self.model).layers if isinstance(layer.prior, Prior)]
         shared = [buffer for prior in priors if prior.kind == "marginal" for buffer in prior.buffers()]
-        loss = None if loss is None else loss.clone()
-        average_over_ranks(shared if loss is None else [loss, *shared])
+        if loss is not None and any(isinstance(schedule, DefaultBeta) for schedule in self._schedules()):
+            loss = loss.clone()
+            shared.insert(0, loss)
+        average_over_ranks(shared)
         return loss
 
     def _tell(self, schedule: Schedule, sites: list[Site], examples: Count, loss: Tensor | None, count: Count) -> None:
@@ -326,8 +328,8 @@ class InformationPenalty(nn.Module):
                 return base + costs
         penalty = (beta * total(site.nats for site in sites)).to(base.device)
         if scored.shares is not None:
-            return base + scored.shares * (penalty / at_least_one(scored.count))
-        return base + (penalty if scored.summed else penalty / at_least_one(scored.count))
+            return base + scored.shares * (penalty / at_least_one(scored.divisor))
+        return base + (penalty if scored.summed else penalty / at_least_one(scored.divisor))
 
     def _charged(self, rate: Tensor) -> Tensor:
         if self.free_nats:

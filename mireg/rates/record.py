@@ -103,7 +103,7 @@ def tag(output: Tensor, record: Record) -> Tensor:
     if torch.compiler.is_compiling():
         setattr(output, TAG, Tag(record, output))
         return output
-    node = output.grad_fn
+    node: internals.Node = output.grad_fn
     if node is None and output.requires_grad:  # One of the user's own inputs.
         return output
     # A call holds the graph that led to it. So a tag on an earlier node would hold itself, and never be freed.

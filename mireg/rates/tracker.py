@@ -167,7 +167,8 @@ def posteriors() -> Posteriors:
 def record_call(call: Call, code: Tensor) -> Tensor:
     """Add a call to every forward of this thread that it is part of. Outside all, the layer is a model of its own."""
     compiling = torch.compiler.is_compiling()
-    if not compiling and (node := code.grad_fn) is not None:
+    node: internals.Node = None if compiling else code.grad_fn
+    if node is not None:
         node.metadata[CALL] = call
         call.order = internals.creation_order(node)
     recorded = False
