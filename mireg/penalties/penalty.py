@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -18,18 +17,19 @@ from ..attaching.placing import MAP, check_hooks
 from ..attaching.tracking import require_bottlenecks, track
 from ..layers.priors import Prior
 from ..noisy_labels import NoisyLabelLoss
-from ..rates import internals, lookup, memory
+from ..rates import internals, memory
 from ..rates.rate import prepare_to_train
-from ..rates.reading import Count, Forward, RateError, labelled_in, total
+from ..rates.reading import Count, Forward, RateError, total
 from ..rates.record import Layer
 from ..rates.tracker import add_tracker
-from . import versions
+from . import reductions, versions
 from .collapse import CollapseWarning
 from .declared import Declared, ignore_index_of, reduction_of
 from .finding import DATA_PARALLEL, find_forwards
+from .reductions import LossCall, Reduction
 from .relative import AutoBeta, DefaultBeta
 from .schedules import Schedule
-from .sites import Site, at_least_one, by_example, shares_of, sites_of
+from .sites import Site, at_least_one, sites_of, with_a_fixed_price, with_a_relative_price
 
 Beta = float | Schedule | None
 
@@ -46,17 +46,6 @@ class Latest(NamedTuple):
     examples: Count
     loss: Tensor | None
     terms: Count
-
-
-class _Scored(NamedTuple):
-    """A loss, and how it was reduced."""
-
-    loss: Tensor | None
-    terms: Count  # That the loss has.
-    divisor: Count  # That a fixed β's nats are divided by.
-    summed: bool = False
-    shares: Tensor | None = None  # Of an unreduced loss: which of its terms count.
-    lined_up: bool = False  # Whether they are those of the output itself.
 
 
 class InformationPenalty(nn.Module):
@@ -109,6 +98,10 @@ class InformationPenalty(nn.Module):
         self.schedules = nn.ModuleList(map(_as_schedule, beta.values() if isinstance(beta, Mapping) else [beta]))
         self._collapse = CollapseWarning()
         self._prepare_schedules()
+        layers = list(require_bottlenecks(model).values())
+        for schedule in self._schedules():
+            if isinstance(schedule, DefaultBeta):  # So that β has a value to show before the first batch.
+                schedule.set_unit(schedule.unit[0], 1 / layers[-1].out_features, 1 if self._names else len(layers))
         if criterion is not None:
             add_tracker(model).tasks.add(Declared.by(criterion).task)
         self.criterion = criterion  # Last, because attributes are passed through to it from here on.
@@ -153,8 +146,12 @@ class InformationPenalty(nn.Module):
         result = criterion(inputs[0] if declared.takes_logits else output, *args, **kwargs)
         loss = result if isinstance(result, Tensor) else _loss_in(result)
         forwards, training = find_forwards(self.model, inputs, list(tensors([args, kwargs] if kwargs else args)))
-        scored = self._score(loss, forwards, inputs[0] if inputs else loss, target, mask, kwargs)
-        penalized = self._add_penalty(widen(loss), scored, forwards, training)
+        declared_reduction = self._reduction or reduction_of(criterion, kwargs)
+        call = LossCall(
+            inputs[0] if inputs else loss, target, loss, declared_reduction, ignore_index_of(criterion, kwargs)
+        )
+        reduction = reductions.of_a_wrapped_loss(call, declared, forwards, mask)
+        penalized = self._add_penalty(widen(loss), loss, reduction, forwards, training)
         if not training:
             return result
         return penalized if result is loss else map_tensors(lambda each: penalized if each is loss else each, result)
@@ -173,16 +170,16 @@ class InformationPenalty(nn.Module):
                 transformers model was given, or else that of the head's predictions: examples, tokens or pixels.
         """
         inputs = _logits_first(output)
-        if task_loss is None:
-            task_loss = output.get("loss") if isinstance(output, Mapping) else None if inputs[0].ndim else inputs[0]
+        if task_loss is None and isinstance(output, Mapping):
+            task_loss = output.get("loss")
+        if task_loss is None and not inputs[0].ndim:
+            task_loss = inputs[0]
         forwards, training = find_forwards(self.model, inputs, [])
         if training and task_loss is None and any(isinstance(schedule, AutoBeta) for schedule in self.schedules):
             raise ValueError("AutoBeta compares the training loss with the validation loss. Pass `task_loss=`.")
-        counts = [_predictions_of_an_own_loss(forward, mask) for forward in forwards]
-        count = total(counts or [1]) if count is None else count
+        reduction = reductions.of_an_own_loss(forwards, mask, count)
         zero = inputs[0].new_zeros((), dtype=torch.float32)
-        loss = None if task_loss is None else task_loss.mean()
-        return self._add_penalty(zero, _Scored(loss, count, count), forwards, training)
+        return self._add_penalty(zero, None if task_loss is None else task_loss.mean(), reduction, forwards, training)
 
     def step(self, validation_loss: float | Tensor | None = None) -> None:
         """Advance the schedule, on every rank.
@@ -199,72 +196,44 @@ class InformationPenalty(nn.Module):
             else:
                 schedule.step(validation_loss)
 
-    def _score(
-        self, loss: Tensor, forwards: list[Forward], logits: Tensor, target: Any, mask: Tensor | None, keywords: Any
-    ) -> _Scored:
-        """Leave out the forwards' padding, and read how the loss is reduced."""
-        declared = self._declared
-        criterion = self.criterion
-        reduction = self._reduction or reduction_of(criterion, keywords)
-        ignore_index = ignore_index_of(criterion, keywords)
-        labelled = labelled_in(logits, target, ignore_index, 1 if declared.elementwise is False else None)
-        needs_rows = labelled is not None or loss.ndim > 0
-        lined_up = needs_rows and len(forwards) == 1 and lookup.tag_of(logits) is forwards[0].tag
-        if lined_up and labelled is not None:
-            forwards[0].keep_labelled(labelled)
-        terms = declared.terms(logits, reduction)
-        counts = []
-        for forward in forwards:
-            if mask is not None:
-                forward.keep(mask, optional=declared.takes_mask)
-            shape = forward.tag.shape
-            if terms is not None and logits.numel() == shape.numel():
-                size = terms
-            else:  # What was done to the logits changes nothing.
-                size = (
-                    shape.numel()
-                    if shape and declared.elementwise and reduction != "batchmean"
-                    else forward.predictions()
-                )
-            counts.append(size * forward.kept_share())
-        count = total(counts) if counts else len(logits) if logits.ndim else 1
-        if loss.ndim:
-            shares = shares_of(widen(loss.detach()), target, ignore_index)
-            in_order = lined_up and logits.stride(0) == max(logits.stride())
-            return _Scored(loss, shares.sum(), count, True, shares, in_order)
-        own_terms = labelled.sum() if labelled is not None else count if terms is None else terms
-        return _Scored(loss, own_terms, count, reduction == "sum")
-
-    def _add_penalty(self, base: Tensor, scored: _Scored, forwards: list[Forward], training: bool) -> Tensor:
+    def _add_penalty(
+        self, base: Tensor, loss: Tensor | None, reduction: Reduction, forwards: list[Forward], training: bool
+    ) -> Tensor:
         """`base` is the loss, or zero."""
-        if training:
-            prepare_to_train(forwards)
-        try:
-            with nullcontext() if training else torch.no_grad():
-                sites = sites_of(forwards) if forwards else []
-        except RateError:
-            if training:
-                raise
-            sites = []
-        loss = None if scored.loss is None else widen(scored.loss.detach())
-        mean_loss = loss.sum() / at_least_one(scored.terms) if scored.summed and loss is not None else loss
+        loss = None if loss is None else widen(loss.detach())
+        mean_loss = loss.sum() / at_least_one(reduction.terms) if reduction.summed and loss is not None else loss
         examples = total(forward.examples() for forward in forwards) if forwards else 0
         stateful = not internals.transforming()  # A transform's tensors must not outlive it.
+        if training:
+            prepare_to_train(forwards)
+        sites = sites_of(forwards) if training else _sites_for_the_log(forwards)
         if stateful:
-            vars(self)["latest"] = Latest([site.nats.detach() for site in sites], examples, mean_loss, scored.terms)
+            vars(self)["latest"] = Latest([site.nats.detach() for site in sites], examples, mean_loss, reduction.terms)
         if not training:
             return base
         if stateful:
-            mean_loss = self._observe(sites, mean_loss, scored)
+            mean_loss = self._observe(mean_loss, reduction.predictions)
         schedules = self._schedules()
         for index, group in self._groups(sites).items():
             schedule = schedules[index]
             if stateful:
-                self._tell(schedule, group, examples, mean_loss, scored.divisor)
-            base = self._charge(base, schedule, group, examples, loss, scored, forwards)
+                _show_the_batch(schedule, group, examples, mean_loss, reduction.predictions)
+            is_relative = isinstance(schedule, DefaultBeta)
+            # A fixed β is copied, because a step may come before the backward pass.
+            price = (
+                schedule.strength_of_each(len(group)) if isinstance(schedule, DefaultBeta) else schedule.beta.clone()
+            )
+            if self.free_nats or self._sqrt_scale is not None:
+                rate = total(site.nats for site in group) / at_least_one(examples)
+                price = price * self._charged(rate) / rate.clamp_min(_LEAST_RATE)
+            if is_relative:
+                size = torch.ones_like(base) if loss is None else loss.nan_to_num(0, 0, 0).abs_().to(base.device)
+                base = with_a_relative_price(base, size, price, group)
+            else:
+                base = with_a_fixed_price(base, cast(Tensor, price), group, reduction, forwards[0])
         return base
 
-    def _observe(self, sites: list[Site], loss: Tensor | None, scored: _Scored) -> Tensor | None:
+    def _observe(self, loss: Tensor | None, predictions: Count) -> Tensor | None:
         """Return the loss as all ranks see it. They agree on the running moments in the same collective."""
         if not torch.compiler.is_compiling():
             memory.release_spent()
@@ -272,7 +241,7 @@ class InformationPenalty(nn.Module):
                 check_hooks(self.model, require_bottlenecks(self.model))
             if isinstance(self.criterion, NoisyLabelLoss):
                 add_tracker(self.model).confusions = self.criterion.channel.confusions
-            self._collapse.observe(lambda: torch.stack(self.latest.nats).min() / at_least_one(scored.divisor), loss)
+            self._collapse.observe(lambda: torch.stack(self.latest.nats).min() / at_least_one(predictions), loss)
         if not distributed():
             return loss
         priors = [layer.prior for layer in add_tracker(self.model).layers if isinstance(layer.prior, Prior)]
@@ -282,54 +251,6 @@ class InformationPenalty(nn.Module):
             shared.insert(0, loss)
         average_over_ranks(shared)
         return loss
-
-    def _tell(self, schedule: Schedule, sites: list[Site], examples: Count, loss: Tensor | None, count: Count) -> None:
-        device = sites[-1].nats.device
-        if not torch.compiler.is_compiling() and getattr(schedule, "beta", sites[-1].nats).device != device:
-            schedule.to(device)
-        loss = None if loss is None else loss.to(device)
-        if isinstance(schedule, DefaultBeta):
-            size = torch.ones_like(sites[-1].nats) if loss is None else loss
-            schedule.set_unit(size, count / sites[-1].scalars(), len(sites))
-        schedule.observe(lambda: total(site.nats.detach() for site in sites) / at_least_one(examples), loss)
-
-    def _charge(
-        self,
-        base: Tensor,
-        schedule: Schedule,
-        sites: list[Site],
-        examples: Count,
-        loss: Tensor | None,
-        scored: _Scored,
-        forwards: list[Forward],
-    ) -> Tensor:
-        """Add the penalty for one schedule's sites."""
-        form: Tensor | None = None
-        if self.free_nats or self._sqrt_scale is not None:
-            rate = total(site.nats for site in sites) / at_least_one(examples)
-            form = self._charged(rate) / rate.clamp_min(_LEAST_RATE)
-        if isinstance(schedule, DefaultBeta):
-            # loss + strength · |loss| · nats per scalar. It is linear in the loss, so it needs no reduction.
-            strength = schedule.strength_of_each(len(sites))
-            strength = strength if form is None else strength * form
-            size = torch.ones_like(base) if loss is None else loss.nan_to_num(0, 0, 0).abs_().to(base.device)
-            size, strength = (size * strength, 1.0) if isinstance(strength, Tensor) else (size, strength)
-            for site in sites:
-                nats, scalars = site.nats.to(base.device), site.scalars()
-                if isinstance(scalars, Tensor):
-                    base = base + nats * (size * strength / scalars.to(base.device))
-                else:
-                    base = base.addcmul(nats, size, value=strength / scalars)
-            return base
-        beta = schedule.beta.clone() if form is None else schedule.beta * form  # A step may come before the backward.
-        if scored.shares is not None and scored.lined_up:
-            costs = by_example(forwards[0], sites, [beta] * len(sites), scored.shares)
-            if costs is not None:
-                return base + costs
-        penalty = (beta * total(site.nats for site in sites)).to(base.device)
-        if scored.shares is not None:
-            return base + scored.shares * (penalty / at_least_one(scored.divisor))
-        return base + (penalty if scored.summed else penalty / at_least_one(scored.divisor))
 
     def _charged(self, rate: Tensor) -> Tensor:
         if self.free_nats:
@@ -360,10 +281,6 @@ class InformationPenalty(nn.Module):
         for schedule in self._schedules():
             if weight is not None and not weight.is_meta:
                 schedule.to(weight.device)
-            if isinstance(schedule, DefaultBeta) and not self.latest.nats:
-                schedule.set_unit(
-                    schedule.unit[0], 1 / layers[-1].out_features, len(layers) if self._names is None else 1
-                )
             if isinstance(schedule, AutoBeta):
                 schedule.has_batch_norm = any(
                     getattr(each, "track_running_stats", False) for each in self.model.modules()
@@ -471,11 +388,20 @@ def _logits_first(output: Any) -> list[Tensor]:
     return found if len(found) < 2 else [logits_of(output), *found]
 
 
-def _predictions_of_an_own_loss(forward: Forward, mask: Tensor | None) -> Count:
-    """Leave out what a transformers model's labels and a user's mask do, and count the rest."""
-    labels = next((call.host_labels for call, _ in reversed(forward.calls) if call.host_labels is not None), None)
-    if labels is not None and labels[0] is not None and forward.tag.shape[:-1] in (labels[0].shape, ()):
-        forward.keep_labelled(labels[0])
-    if mask is not None:
-        forward.keep(mask)
-    return forward.predictions() * forward.kept_share() if labels is None or mask is not None else labels[1]
+def _sites_for_the_log(forwards: list[Forward]) -> list[Site]:
+    """An old output may have lost its rate, and evaluation goes on without it."""
+    try:
+        with torch.no_grad():
+            return sites_of(forwards) if forwards else []
+    except RateError:
+        return []
+
+
+def _show_the_batch(schedule: Schedule, sites: list[Site], examples: Count, loss: Tensor | None, count: Count) -> None:
+    last = sites[-1]
+    if not torch.compiler.is_compiling() and getattr(schedule, "beta", last.nats).device != last.nats.device:
+        schedule.to(last.nats.device)
+    loss = None if loss is None else loss.to(last.nats.device)
+    if isinstance(schedule, DefaultBeta):
+        schedule.set_unit(torch.ones_like(last.nats) if loss is None else loss, count / last.scalars(), len(sites))
+    schedule.observe(lambda: total(site.nats.detach() for site in sites) / at_least_one(examples), loss)

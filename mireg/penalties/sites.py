@@ -1,12 +1,12 @@
-"""What each layer passed in a batch, and how a penalty is spread over the terms of a loss."""
+"""What each layer passed in a batch, and the two ways to charge it."""
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..rates.reading import Count, Forward, MaskedCall, total
 from ..rates.record import Layer
+from .reductions import Reduction
 
 
 class Site(NamedTuple):
@@ -33,22 +33,36 @@ def sites_of(forwards: list[Forward]) -> list[Site]:
     return list(map(Site, layers, sums, calls))
 
 
-def by_example(forward: Forward, sites: list[Site], prices: list[Tensor], shares: Tensor) -> Tensor | None:
-    """Each example's penalty, shared among its terms. None if the terms are not in the order of the examples."""
-    in_order = len(shares) == forward.size or (shares.ndim == 1 and not forward.calls[-1].call.batch_axis)
-    if not (in_order and forward.size and shares.numel() % forward.size == 0 and forward.has_whole_examples()):
-        return None
-    costs = total(price * forward.rates([site.layer]) for site, price in zip(sites, prices, strict=True))
-    rows = shares.reshape(forward.size, -1)
-    return (rows * (costs / rows.sum(1).clamp_min(1))[:, None]).view(shares.shape)
+def with_a_relative_price(base: Tensor, size: Tensor, strength: Tensor | float, sites: list[Site]) -> Tensor:
+    """base + strength · size · nats for each scalar. The size is that of the loss, so no reduction is needed."""
+    if isinstance(strength, Tensor):
+        size = size * strength.to(size.device)
+        strength = 1.0
+    for site in sites:
+        nats, scalars = site.nats.to(base.device), site.scalars()
+        if isinstance(scalars, Tensor):
+            base = base + nats * (size * strength / scalars.to(base.device))
+        else:
+            base = base.addcmul(nats, size, value=strength / scalars)
+    return base
 
 
-def shares_of(loss: Tensor, target: object, ignore_index: int | None) -> Tensor:
-    """1 for each term of an unreduced loss, and 0 for one whose target is ignored."""
-    is_indices = isinstance(target, Tensor) and not target.is_floating_point() and target.shape == loss.shape
-    if isinstance(target, Tensor) and is_indices and ignore_index is not None:
-        return (target.long() != ignore_index).to(loss)
-    return torch.ones_like(loss)
+def with_a_fixed_price(base: Tensor, beta: Tensor, sites: list[Site], reduction: Reduction, forward: Forward) -> Tensor:
+    """base + β · nats, reduced as the loss is. Unreduced terms that are in order get the nats of their own example."""
+    shares = reduction.shares
+    if shares is not None and reduction.in_order and _has_the_same_terms_for_each(forward, shares):
+        costs = beta * forward.rates([site.layer for site in sites])
+        rows = shares.reshape(forward.size, -1)
+        return base + (rows * (costs.to(rows.device) / rows.sum(1).clamp_min(1))[:, None]).view(shares.shape)
+    penalty = (beta * total(site.nats for site in sites)).to(base.device)
+    if shares is not None:
+        return base + shares * (penalty / at_least_one(reduction.predictions))
+    return base + (penalty if reduction.summed else penalty / at_least_one(reduction.predictions))
+
+
+def _has_the_same_terms_for_each(forward: Forward, shares: Tensor) -> bool:
+    batch_first = len(shares) == forward.size or (shares.ndim == 1 and not forward.calls[-1].call.batch_axis)
+    return batch_first and forward.size > 0 and shares.numel() % forward.size == 0 and forward.has_whole_examples()
 
 
 def at_least_one(count: Count) -> Count:

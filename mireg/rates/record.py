@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -103,24 +103,23 @@ def tag(output: Tensor, record: Record) -> Tensor:
     if torch.compiler.is_compiling():
         setattr(output, TAG, Tag(record, output))
         return output
-    node: internals.Node = output.grad_fn
+    node = output.grad_fn
     if node is None and output.requires_grad:  # One of the user's own inputs.
         return output
     # A call holds the graph that led to it. So a tag on an earlier node would hold itself, and never be freed.
-    earlier = node is not None and any(internals.creation_order(node) < call.order for call in record.calls)
-    if earlier:
+    if node is not None and _is_before_a_call(node, record):
         output = output.view_as(output)
     elif node is None:
         output = internals.fresh_alias(output) if internals.eager() else output.detach()
     own = Tag(record, output)
     setattr(output, TAG, own)
-    if (node := output.grad_fn) is not None:
-        node.metadata[TAG] = own
+    if node is not None:
+        cast(internals.Node, output.grad_fn).metadata[TAG] = own
         base = internals.view_base(output)  # A linear layer returns token logits as a view.
-        if (
-            base is not output
-            and base.grad_fn is not None
-            and internals.creation_order(base.grad_fn) > max(call.order for call in record.calls)
-        ):
+        if base.grad_fn is not None and not _is_before_a_call(base.grad_fn, record):
             setattr(base, TAG, own)
     return output
+
+
+def _is_before_a_call(node: internals.Node, record: Record) -> bool:
+    return any(internals.creation_order(node) < call.order for call in record.calls)
