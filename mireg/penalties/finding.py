@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ..rates import internals, lookup
 from ..rates.reading import Forward
-from ..rates.record import Call, Record
+from ..rates.record import Call, Record, Tag
 from ..rates.tracker import add_tracker
 
 DATA_PARALLEL = "nn.DataParallel's replicas cannot be charged. Use DistributedDataParallel, as `torchrun` does."
@@ -20,10 +20,15 @@ def find_forwards(model: nn.Module, scored: list[Tensor], others: list[Tensor]) 
             return record.calls
         return [call for call in record.calls if tracker.owns(call.layer, model)]
 
-    tag = lookup.tag_of(scored[0]) if scored else None
-    tags = [] if tag is None or not own(tag.record) else [tag]
+    found = [lookup.tag_of(each) for each in scored]
+    tags: list[Tag] = []
+    for tag in found:
+        if tag is not None and own(tag.record) and not any(tag.record is each.record for each in tags):
+            tags.append(tag)
     roots = [each for each in (*scored, *others) if each.requires_grad] if torch.is_grad_enabled() else []
-    if roots and not (tags and _has_every_layer(tags[0].record, model)):
+    derived = any(tag is None and each.grad_fn is not None for tag, each in zip(found, scored, strict=True))
+    is_complete = tags and _has_every_layer(tags[0].record, model) and (torch.compiler.is_compiling() or not derived)
+    if roots and not is_complete:
         for group in scored, others:
             behind = lookup.tags_behind(group, lambda record: record.maker is tracker.token, own)
             if behind:

@@ -132,6 +132,14 @@ def test_any_chain_of_operations_and_any_loss(shape, chain, loss, beta, forwards
         assert torch.equal(criterion(logits, y), loss(logits, y))
 
 
+@pytest.mark.parametrize("scale", [None, 2.0])
+def test_every_forward_in_a_list_is_charged(model, scale):
+    (first, y), (second, _) = batch(), batch()
+    outputs = [model(first), model(second) if scale is None else scale * model(second)]
+    extra = added(model, lambda views, y: sum(F.cross_entropy(each, y) for each in views), outputs, y)
+    assert_close(extra, BETA * kl_at(model, torch.cat([first, second])).mean())
+
+
 def test_timms_jensen_shannon_loss_charges_the_whole_batch(model):
     x, y = batch(6)
     assert_close(added(model, JsdCrossEntropy(), model(x), y), BETA * kl_at(model, x).mean())
