@@ -8,6 +8,7 @@ A model can explain wrong labels by being unsure, so only what it is sure of sho
   together with a temperature, so that a model that is not yet confident does not hide it.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ _FIRST_RATE_WEIGHT = 30.0
 # The likelihood is nearly flat where the model can absorb the noise. In nats for each example and unit of error rate,
 # this tips it towards a confident model.
 _PREFERENCE_FOR_NOISE = 0.065
+_SKILLED_FROM = 0.15  # The share of a guess's loss that the model saves.
 
 # In examples.
 _RATE_MEMORY = 3000
@@ -82,6 +84,11 @@ class LabelChannel(Stateful):
     def class_shares(self) -> Tensor:
         return (self.frequencies + 1) / (self.frequencies + 1).sum()
 
+    def skill(self) -> Tensor:
+        """0 for a model that guesses, and 1 once it has learnt enough for its errors to say something of the labels."""
+        best_loss = -self.likelihoods.max() / self.frequencies.sum().clamp_min(1)
+        return ((1 - best_loss / math.log(self.classes)) / _SKILLED_FROM).clamp(0, 1)
+
     @torch.no_grad()
     def observe(self, logits: Tensor, labels: Tensor, counted: Tensor) -> None:
         """Take a batch of rows, and the labels of which are `counted`."""
@@ -94,7 +101,7 @@ class LabelChannel(Stateful):
         probs = (logits * sharpnesses[:, None, None]).softmax(2)
         of_the_label = (probs * self.pairs.T[labels]).sum(2)[:, None]
         with_errors = of_the_label.lerp((1 - of_the_label) / (self.classes - 1), rates[:, None])
-        new["likelihoods"] += ((with_errors.log() + _PREFERENCE_FOR_NOISE * rates[:, None]) * weights).sum(2)
+        new["likelihoods"] += (with_errors.log() * weights).sum(2)
         new["frequencies"] += (probs[_SHARPNESSES.index(1.0)] * weights[:, None]).sum(0)
         best, classes = logits.topk(2)
         predicted, margin = classes[:, 0], best[:, 0] - best[:, 1]
@@ -122,7 +129,8 @@ class LabelChannel(Stateful):
             getattr(self, name).mul_(1 - (examples / memory).clamp_max(_MOST_FORGOTTEN)).add_(part)
         self.new.zero_()
         rates = self._grid[1]
-        log_posterior = self.likelihoods - _FIRST_RATE_WEIGHT * (rates - _FIRST_RATE).square()
+        preference = _PREFERENCE_FOR_NOISE * self.skill() * self.frequencies.sum()
+        log_posterior = self.likelihoods + preference * rates - _FIRST_RATE_WEIGHT * (rates - _FIRST_RATE).square()
         rate = (log_posterior.flatten().softmax(0).view_as(log_posterior) * rates).sum()
         self.pairs.copy_(self._confused_pairs(rate))
         self.confusions.copy_(self._with_uniform_errors(self.pairs, rate))

@@ -57,8 +57,12 @@ class NoisyLabelLoss(nn.Module):
         """The estimated share of wrong labels. It starts at 0.2."""
         return ((1 - self.channel.confusions.diagonal()) * self.channel.class_shares()).sum().item()
 
+    def explained_share(self, training_loss: float) -> float:
+        """How much of a training loss is due to wrong labels. None is, while the model has yet to learn anything."""
+        return self.channel.skill().item() ** 2 * self.irreducible_loss() / max(training_loss, 1e-30)
+
     def irreducible_loss(self) -> float:
-        """The mean loss of a model that knows every true class. `AutoBeta` allows for it."""
+        """The mean loss of a model that knows every true class."""
         return (torch.special.entr(self.channel.confusions).sum(1) * self.channel.class_shares()).sum().item()
 
     def as_on_training_labels(self, validation_loss: float) -> float:

@@ -154,7 +154,7 @@ class AutoBeta(DefaultBeta):
         if not recent or self._is_lagging(loss / weight, held_out):
             return
         # Wrong labels put a floor under both losses, and a gap of the usual share would let the model memorize them.
-        explained = 0 if noisy is None else noisy.irreducible_loss() / max(loss / weight, 1e-30)
+        explained = 0 if noisy is None else noisy.explained_share(loss / weight)
         tolerated = self._TOLERATED_GAP * max(1 - explained / self._NO_GAP_FROM, 0)
         gap = _relative_gap(held_out, loss / weight) - tolerated
         move = min(max(self._GAIN * gap, -self._MAX_FALL), self._MAX_RISE) * self._weight_of_a_validation(recent)

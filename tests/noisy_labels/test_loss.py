@@ -62,6 +62,15 @@ def test_it_learns_the_noise_and_finds_the_wrong_labels(corrupt, validation_is_r
     assert (errors.suggested == truth).float().mean() > 0.95 and wrong[errors.suspects()].float().mean() > 0.9
 
 
+@pytest.mark.parametrize("classes", [2, 10])
+def test_a_model_that_has_learnt_nothing_is_no_sign_of_wrong_labels(classes):
+    """A high estimate would take away the gradient that the model needs to start."""
+    loss = mireg.NoisyLabelLoss(classes)
+    for _ in range(100):
+        loss(0.01 * torch.randn(64, classes, requires_grad=True), torch.randint(classes, (64,))).backward()
+    assert loss.error_rate < 0.25 and loss.explained_share(1.0) < 0.01
+
+
 def test_right_validation_labels_may_hide_a_pair_but_it_still_beats_cross_entropy():
     _, criterion, (_, given, truth), (accuracy, nll) = run(pairs, validation_is_right=True)
     plain_accuracy, plain_nll = run(pairs, validation_is_right=True, loss=nn.CrossEntropyLoss())[3]
