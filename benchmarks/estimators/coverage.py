@@ -157,9 +157,11 @@ class Positional(nn.Module):
         super().__init__()
         self.in_features = 4
         self.layer = FixedNoise(4, 1.0)
+        self.head = nn.Linear(4, 4, bias=False)
+        nn.init.eye_(self.head.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layer(x) + 9 * torch.eye(4, device=x.device)
+        return self.head(self.layer(x) + 9 * torch.eye(4, device=x.device))
 
 
 def positional() -> Known:
