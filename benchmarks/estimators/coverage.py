@@ -242,7 +242,7 @@ if __name__ == "__main__":
             row["units"],
             f"{row['examples']:,}",
             f"{row['truth']:.3g}",
-            f"{row['lower']:.3g} to {row['upper'] or math.inf:.3g}",
+            f"{row['lower']:.3g} to {math.inf if row['upper'] is None else row['upper']:.3g}",
             f"{row['held']:.0%}" + (f", flagged in {row['flagged']:.0%}" if row["flagged"] else ""),
         ]
         for row in rows

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from .._utils.loaders import IGNORE_INDEX, Batch, Unpack
 from .._utils.modes import own_random_stream
 from .._utils.nested import logits_of
 from ..attaching.tracking import bottlenecks
-from ..inference.meaning import Meaning, head_scores, meaning_of
+from ..inference.meaning import TASKS, Meaning, head_scores, meaning_of
 from ..inference.sampling import observing
 from ..rates.reading import Forward, MaskedCall, labelled_in, read
 from .cuts import find_cuts
@@ -37,6 +37,7 @@ def measure(
     confidence: float = 0.95,
     examples: int = 8192,
     samples: int | None = None,
+    task: str | None = None,
     seed: int = 0,
     unpack: Unpack | None = None,
 ) -> Report:
@@ -51,6 +52,7 @@ def measure(
         examples: The size of the sample for the pairwise estimators. It is reduced to fit a wide code in memory.
         samples: With several bottlenecks, the further passes of each batch that bracket the prediction. The default
             is 128 for small codes, and down to 2 for large ones. 0 skips them.
+        task: As in `mireg.predict`, where neither the model nor its loss says what the output means.
         seed: Seeds that sample and all the noise.
         unpack: Turns any other batch into `(inputs, targets)`.
 
@@ -62,10 +64,12 @@ def measure(
     """
     checks.count("examples", examples, least=2)
     checks.count("samples", samples or 0, least=0)
+    if task is not None:
+        checks.one_of("task", task, TASKS)
     if not 0.5 <= confidence < 1:
         raise ValueError(f"confidence is a probability from 0.5 up to 1, such as 0.95, got {confidence!r}.")
     with observing(model), own_random_stream(model, seed):
-        measurement = _Measurement(model, groups, examples, samples, seed)
+        measurement = _Measurement(model, groups, examples, samples, task, seed)
         for batch in loaders.read(model, loader, unpack):
             measurement.add(batch)
         return measurement.report(confidence)
@@ -74,11 +78,14 @@ def measure(
 class _Measurement:
     """The state of one pass."""
 
-    def __init__(self, model: nn.Module, groups: Any, examples: int, samples: int | None, seed: int) -> None:
+    def __init__(
+        self, model: nn.Module, groups: Any, examples: int, samples: int | None, task: str | None, seed: int
+    ) -> None:
         self.model = model
         self.groups = None if groups is None else hashes_of_groups(groups)
         self.examples = examples
         self.samples = samples
+        self.task = task
         self.seed = seed
         self.seen = 0
         self.layers: dict[str, LayerMeasurement] = {}
@@ -172,8 +179,11 @@ class _Measurement:
             heads = stack.enter_context(head_scores(self.model)) if self.cuts is None else None
             logits = logits_of(self.model(*batch.args, **batch.kwargs))
         if heads is not None:
-            with suppress(ValueError):  # The code is still measured, and it bounds the prediction.
-                self.meaning = meaning_of(self.model, logits, heads)
+            try:
+                self.meaning = meaning_of(self.model, logits, heads, self.task)
+            except ValueError:  # The code is still measured, and it bounds the prediction.
+                if batch.target is not None:
+                    self._say("It is unclear what the output means, so the label has no bound. Pass `task=`.")
         return logits
 
     def _further_passes(self, batch: Batch, calls: int) -> Iterator[MaskedCall]:

@@ -225,6 +225,15 @@ def test_the_label_bound_leaves_out_what_a_position_tells():
     assert mireg.LabelInformation(4)(model(x).view(-1, 4), y.flatten()) <= 0
 
 
+def test_the_label_needs_a_task_under_a_loss_that_declares_none():
+    model, x, y = mireg.attach(nn.Linear(2, 3)), torch.randn(100, 2), torch.randint(3, (100,))
+    expected = mireg.measure(model, [(x, y)]).accuracy
+    mireg.InformationPenalty(lambda logits, y: logits.sum(), model)
+    report = mireg.measure(model, [(x, y)])
+    assert report.label is None and "`task=`" in str(report)
+    assert mireg.measure(model, [(x, y)], task="multiclass").accuracy == expected
+
+
 def test_the_reference_prior_is_not_fitted_to_the_examples_that_it_scores():
     model, truth = nn.Sequential(FixedNoise(2048, 0.5)), 1024 * math.log(5)
     estimate = mireg.measure(model, [torch.randn(100, 2048)]).layers["0"].estimates["leave_one_out"]
