@@ -4,13 +4,30 @@ import torch
 from torch import Tensor
 
 from .._utils.ranks import process_rank
+from ..rates.internals import exporting
 
 
 def normal(like: Tensor) -> Tensor:
     # torch draws several times faster into contiguous memory, so an NCHW map is filled in its own order.
     if like.ndim > 2 and not like.is_contiguous() and like.movedim(-1, 1).is_contiguous():
-        return _for_this_rank(torch.randn_like(like.movedim(-1, 1))).movedim(1, -1)
+        return _normal_like(like.movedim(-1, 1)).movedim(1, -1)
+    return _normal_like(like)
+
+
+def _normal_like(like: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() and like.is_cpu and not exporting():
+        # The compiler merges equal calls, unless each has an empty tensor of its own.
+        return _for_this_rank(_uncompiled_normal(torch.empty(like.shape, dtype=like.dtype, device="cpu")))
     return _for_this_rank(torch.randn_like(like))
+
+
+@torch.library.custom_op("mireg::normal", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+def _uncompiled_normal(like: Tensor) -> Tensor:
+    """The code that the compiler writes for a CPU draws ten times more slowly."""
+    return torch.randn_like(like)
+
+
+_uncompiled_normal.register_fake(lambda like: torch.empty_like(like))
 
 
 def uniform(like: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import mireg
+from mireg.layers import draws
 from tests.support import BETA, Net, agree, attached, batch, gradients, kl_at, penalty
 
 
@@ -58,6 +59,17 @@ def test_inductor_agrees_with_eager(whole_step):
             ours(model(x), y).backward()
         theirs(eager(x), y).backward()
     assert_close(gradients(model), gradients(eager))
+
+
+def test_inductor_draws_anew_for_each_call_and_replays_a_checkpoint():
+    def noisy(x):
+        return x * draws.normal(x)
+
+    x = torch.ones(64, 64, requires_grad=True)
+    compiled = torch.compile(lambda: (checkpoint(noisy, x, use_reentrant=False), noisy(x), noisy(x)), fullgraph=True)
+    samples = [*compiled(), *compiled()]
+    assert_close(torch.autograd.grad(samples[0].sum(), x)[0], samples[0])
+    assert_close(torch.stack(samples).flatten(1).cov(), torch.eye(6), atol=0.1, rtol=0)
 
 
 @pytest.mark.parametrize("beta", [1e-3, None, mireg.Warmup(0.1, 4), mireg.TargetRate(1.0), mireg.AutoBeta(max_beta=9)])
