@@ -35,9 +35,10 @@ class Outcome:
 
 
 def summary(outcomes: list[Outcome]) -> str:
-    def row(title: str, name: str, tasks: list[Outcome]) -> list[str]:
-        changes = [percent(each.ours, each.against[name]) for each in tasks]
-        accuracy = across_tasks(points(each.ours, each.against[name]) for each in tasks)
+    def row(title: str, name: str, tasks: list[Outcome], stage: str = "last") -> list[str]:
+        pairs = [(at(stage, each.runs["NoisyLabelLoss"]), each.against[name]) for each in tasks]
+        changes = [percent(*pair) for pair in pairs]
+        accuracy = across_tasks(points(*pair) for pair in pairs)
         return [title, accuracy, across_tasks(changes), f"{sum(each.mean < 0 for each in changes)} of {len(tasks)}"]
 
     held_out = [each for each in outcomes if each.search.half == "held out"]
@@ -50,6 +51,7 @@ def summary(outcomes: list[Outcome]) -> str:
     ]
     rows += [row(name, name, outcomes) for name in outcomes[0].against]
     rows += [row(f"{name}, held-out tasks", name, held_out) for name in ("plain training", "the best rival")]
+    rows.append(row("the best rival, when mireg is post-processed too", "the best rival", outcomes, "stopped"))
     return common.table(["mireg against", "accuracy (points)", "NLL (%)", "tasks with a lower NLL"], rows)
 
 

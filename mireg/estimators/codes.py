@@ -66,12 +66,13 @@ class Codes(NamedTuple):
     def units(self) -> int:
         return self.fields[0].shape[-1]
 
-    def draw(self, generator: torch.Generator) -> Tensor:
+    def draw(self, seed: int) -> Tensor:
         """A code for each position. A log-normal one is given by its logarithm."""
         first = self.fields[0]
+        generator = torch.Generator("cpu").manual_seed(seed)
         if self.family == Family.BERNOULLI:
-            return torch.bernoulli(first.sigmoid(), generator=generator)
-        noise = torch.randn(first.shape, generator=generator, device=first.device, dtype=first.dtype)
+            return torch.rand(first.shape, generator=generator, device="cpu").to(first).lt_(first.sigmoid())
+        noise = torch.randn(first.shape, generator=generator, device="cpu").to(first)
         normal = first + self.fields[1] * noise
         return normal if self.family == Family.NORMAL else self.fields[2] * normal.exp()
 

@@ -180,7 +180,7 @@ class LabelInformation(InformationMetric):
             return
         masked = only_call(self._chosen(forward))
         codes = Codes.of_a_call(masked, forward.size)
-        drawn = codes.draw(torch.Generator(codes.fields[0].device).manual_seed(self._next_seed() % 2**63))
+        drawn = codes.draw(self._next_seed() % 2**63)
         if len(masked.call.shape) == 3 and masked.mask is None:
             side = max(int(math.sqrt(_MOST_FEATURES / codes.units)), 1)
             maps = drawn.mT.reshape(forward.size, codes.units, *masked.call.shape[1:])
