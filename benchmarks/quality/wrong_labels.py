@@ -1,7 +1,7 @@
 """With wrong labels: one untuned run of `NoisyLabelLoss`, beside rivals that are tuned and post-processed."""
 
 import argparse
-from statistics import mean
+from statistics import mean, median
 
 from .. import common
 from ..common import Results, Row
@@ -32,13 +32,13 @@ class Outcome:
         # This one is picked on the test set, which no user could do.
         scores = [at(stage, self.runs[name]) for name in FINDERS if name != "cleanlab" for stage in ("stopped", "last")]
         self.against["the best of all those runs, by its test NLL"] = min(scores, key=lambda each: average(each, "nll"))
+        self.against["plain training's last epoch, as it is"] = at("last", self.runs["plain"])
 
 
 def summary(outcomes: list[Outcome]) -> str:
-    def row(title: str, name: str, tasks: list[Outcome], stage: str = "last") -> list[str]:
-        pairs = [(at(stage, each.runs["NoisyLabelLoss"]), each.against[name]) for each in tasks]
-        changes = [percent(*pair) for pair in pairs]
-        accuracy = across_tasks(points(*pair) for pair in pairs)
+    def row(title: str, name: str, tasks: list[Outcome]) -> list[str]:
+        changes = [percent(each.ours, each.against[name]) for each in tasks]
+        accuracy = across_tasks(points(each.ours, each.against[name]) for each in tasks)
         return [title, accuracy, across_tasks(changes), f"{sum(each.mean < 0 for each in changes)} of {len(tasks)}"]
 
     held_out = [each for each in outcomes if each.search.half == "held out"]
@@ -51,14 +51,13 @@ def summary(outcomes: list[Outcome]) -> str:
     ]
     rows += [row(name, name, outcomes) for name in outcomes[0].against]
     rows += [row(f"{name}, held-out tasks", name, held_out) for name in ("plain training", "the best rival")]
-    rows.append(row("the best rival, when mireg is post-processed too", "the best rival", outcomes, "stopped"))
     return common.table(["mireg against", "accuracy (points)", "NLL (%)", "tasks with a lower NLL"], rows)
 
 
 def by_task(outcomes: list[Outcome]) -> str:
     rows = []
     for each in outcomes:
-        plain, rival, with_channel, _ = map(accuracy_and_nll, each.against.values())
+        plain, rival, with_channel, *_ = map(accuracy_and_nll, each.against.values())
         estimate = average(each.runs["NoisyLabelLoss"], "error_rate")
         change = percent(each.ours, each.against["the best rival"])
         rows.append(
@@ -89,13 +88,15 @@ def finding(outcomes: list[Outcome]) -> str:
         return [average(each.runs[name], "precision") for each in outcomes]
 
     ours = precisions("NoisyLabelLoss")
-    rows = [["`label_errors`", f"{100 * mean(ours):.1f}", ""]]
+    rows = [["`label_errors`", f"{100 * mean(ours):.1f}", "", ""]]
     for name in FINDERS:
-        lead = Difference.of(100 * (one - other) for one, other in zip(ours, precisions(name), strict=True))
+        leads = [100 * (one - other) for one, other in zip(ours, precisions(name), strict=True)]
+        title = name if name == "cleanlab" else f"the loss of: {name}"
+        ahead = f"{sum(lead > 0 for lead in leads)} of {len(leads)}"
         rows.append(
-            [name if name == "cleanlab" else f"the loss of: {name}", f"{100 * mean(precisions(name)):.1f}", str(lead)]
+            [title, f"{100 * mean(precisions(name)):.1f}", f"{Difference.of(leads)} ({median(leads):+.1f})", ahead]
         )
-    return common.table(["ranked by", "average precision (%)", "mireg's lead (points)"], rows)
+    return common.table(["ranked by", "average precision (%)", "mireg's lead (points)", "tasks that it leads"], rows)
 
 
 def main(args: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,9 @@ _LIMIT = 50.0  # Of the temperature and its inverse.
 _SEARCH_STEPS = 24
 _NOISE_SHARES = 31  # From none of the training labels' noise to one and a half times as much.
 _MOST_NOISE = 1.5
+# Wrong labels can explain all of an accurate model's errors, and then no temperature is too low for the likelihood.
+# So its logarithm gets a normal prior with this deviation.
+_SPREAD_WITH_NOISE = 0.4
 
 
 def calibrate(
@@ -64,7 +68,7 @@ def calibrate(
     confusions = _trained_confusions(model) if loss is None else trained_loss(loss).confusions
     with mode(model, False), own_random_stream(model), torch.no_grad(), uncompiled(model):
         logits, targets, first, meaning = _collect(model, loaders.read(model, loader, unpack), task, ignore_index)
-        temperature = math.exp(_minimize(lambda log_t: _nll(logits / math.exp(log_t), targets, meaning, confusions)))
+        temperature = math.exp(_minimize(partial(_objective, logits, targets, meaning, confusions)))
         _fold(model, heads, temperature, first, meaning)
     return temperature
 
@@ -130,7 +134,8 @@ def _labelled_rows(logits: Tensor, target: Tensor | None, meaning: Meaning, igno
     return logits[counted], labels[counted]
 
 
-def _nll(logits: Tensor, targets: Tensor, meaning: Meaning, confusions: Tensor | None) -> float:
+def _objective(logits: Tensor, targets: Tensor, meaning: Meaning, confusions: Tensor | None, log_t: float) -> float:
+    logits = logits / math.exp(log_t)
     if meaning.task == "multilabel":
         return F.binary_cross_entropy_with_logits(logits, targets).item()
     if confusions is None:
@@ -139,7 +144,8 @@ def _nll(logits: Tensor, targets: Tensor, meaning: Meaning, confusions: Tensor |
     right = probs.gather(1, targets[:, None])
     noisy = (probs * confusions.to(probs).T[targets]).sum(1, keepdim=True)
     shares = torch.linspace(0, _MOST_NOISE, _NOISE_SHARES, dtype=probs.dtype, device=probs.device)
-    return -right.lerp(noisy, shares).clamp_min(torch.finfo(probs.dtype).tiny).log().mean(0).max().item()
+    nll = -right.lerp(noisy, shares).clamp_min(torch.finfo(probs.dtype).tiny).log().mean(0).max().item()
+    return nll + (log_t / _SPREAD_WITH_NOISE) ** 2 / (2 * max(len(targets), 1))
 
 
 def _minimize(nll: Callable[[float], float]) -> float:

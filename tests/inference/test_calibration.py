@@ -69,6 +69,18 @@ def test_wrong_validation_labels_do_not_flatten_the_probabilities(wrong):
     assert mireg.calibrate(model, [(x, corrupt(wrong))]) == pytest.approx(1, abs=0.12)
 
 
+def test_few_wrong_validation_labels_do_not_make_an_accurate_model_overconfident():
+    torch.manual_seed(0)
+    model, loss, x = nn.Linear(8, 5), mireg.NoisyLabelLoss(5), 40 * torch.randn(6000, 8)
+    y = sampled(model, x, 1.0)
+    y = y.where(torch.rand(len(y)) >= 0.3, (y + torch.randint_like(y, 1, 5)) % 5)
+    batches = list(zip(x.split(200), y.split(200), strict=True))
+    for rows, labels in batches:
+        loss(model(rows), labels).backward()
+    temperatures = [mireg.calibrate(deepcopy(model), [each], loss) for each in batches]
+    assert min(temperatures) > 0.5 and max(temperatures) < 2
+
+
 def tied():
     model = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5))
     model[1].weight = model[0].weight
