@@ -62,7 +62,7 @@ def cells(name: str, row: Row) -> dict[str, str]:
     if name == "speed_models":
         return {
             "case": row["case"],
-            "ms": f"{row['ms']:.3g}",
+            "ms": f"{row['ms']:,.0f}",
             "over the stock model": f"{1 / row['speed-up'] - 1:+.1%}{error}",
         }
     shown = {
