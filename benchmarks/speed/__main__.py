@@ -68,8 +68,8 @@ def cells(name: str, row: Row) -> dict[str, str]:
     shown = {
         "case": row["case"],
         "rival": row["rival"],
-        "ms": f"{row['ms']:.4g}",
-        "speed-up": f"{row['speed-up']:#.3g}×{error}",
+        "ms": f"{row['ms']:,.0f}" if row["ms"] >= 1000 else f"{row['ms']:.3g}",
+        "speed-up": f"{row['speed-up']:#.3g}".rstrip(".") + f"×{error}",
     }
     if name == "speed_layers":
         shown["peak"] = f"{row['peak'] / max(row['rival peak'], 1):.2f}"
