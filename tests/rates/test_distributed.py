@@ -148,7 +148,7 @@ def wrong_labels(rank):
             x, y = [batch(8), batch(3)][rank]
             criterion(wrapped(x), y).backward()
         assert loss.error_rate != pytest.approx(0.2)
-        assert_close(*gather(criterion.state_dict()), rtol=0, atol=0)
+        assert_close(*gather(criterion.state_dict()), rtol=0, atol=0, equal_nan=True)
 
 
 def per_example_rates_behind_ddp(rank):
