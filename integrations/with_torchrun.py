@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -51,3 +52,4 @@ for epoch in range(5):
         print(f"epoch {epoch + 1}: {nats:.1f} nats, β = {criterion.beta:.2g}")
 dist.barrier()
 dist.destroy_process_group()
+time.sleep(1)  # gloo's threads outlive the group, and abort the process if it exits while they free tensors.

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 
 import lightning
 import torch
@@ -82,6 +83,7 @@ def worker(rank, port, folder):
     with_the_trainer(folder)
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
+    time.sleep(1)  # gloo's threads outlive the group, and abort the process if it exits while they free tensors.
 
 
 def test_hosts_on_two_ranks(tmp_path):

@@ -1,6 +1,7 @@
 """Two gloo processes on loopback. They are started once for each group of checks."""
 
 import os
+import time
 from contextlib import nullcontext
 from copy import deepcopy
 from datetime import timedelta
@@ -182,6 +183,7 @@ def worker(rank, file, checks):
         check(rank)
     dist.barrier()
     dist.destroy_process_group()
+    time.sleep(1)  # gloo's threads outlive the group, and abort the process if it exits while they free tensors.
 
 
 @pytest.mark.parametrize(
