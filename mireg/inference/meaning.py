@@ -24,7 +24,7 @@ _PROBLEM_TYPES = {
     "multi_label_classification": "multilabel",
     "regression": "regression",
 }
-_SUM_TOLERANCE = 0.02  # For a softmax in 16 bits.
+SUM_TOLERANCE = 0.02  # For a softmax in 16 bits.
 
 
 class Scores(NamedTuple):
@@ -98,22 +98,22 @@ def _activation(
     one_of_several = axis is not None and output.shape[axis] > 1
     if (
         one_of_several
-        and ((output.logsumexp(axis or 0).abs() < _SUM_TOLERANCE).all() and high <= 0)
+        and ((output.logsumexp(axis or 0).abs() < SUM_TOLERANCE).all() and high <= 0)
         and task != "multilabel"
     ):
         return "log_softmax"
-    if low < 0 or high > 1 + _SUM_TOLERANCE:
+    if low < 0 or high > 1 + SUM_TOLERANCE:
         return None
     raw = None if scores is None else widen(scores.values)
     if raw is not None and _has_the_values(output, raw):
         return None
     if raw is not None and _has_the_values(output, raw.sigmoid()):
         return "sigmoid"
-    if one_of_several and ((output.sum(axis) - 1).abs() < _SUM_TOLERANCE).all():
+    if one_of_several and ((output.sum(axis) - 1).abs() < SUM_TOLERANCE).all():
         return "softmax"
     if (
         raw is not None
-        and not raw.sigmoid().min() - _SUM_TOLERANCE <= low <= high <= raw.sigmoid().max() + _SUM_TOLERANCE
+        and not raw.sigmoid().min() - SUM_TOLERANCE <= low <= high <= raw.sigmoid().max() + SUM_TOLERANCE
     ):
         return None  # No average of sigmoids leaves their range.
     if task in ("binary", "multilabel") or isinstance(list(own_modules(model).values())[-1], nn.Sigmoid):

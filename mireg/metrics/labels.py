@@ -15,7 +15,7 @@ from ..estimators.accumulator import Accumulator
 from ..estimators.codes import Codes, EstimatorError, Family, only_call
 from ..estimators.decoder import cross_fitted_loss
 from ..estimators.sample import Sample
-from ..inference.meaning import Meaning
+from ..inference.meaning import SUM_TOLERANCE, Meaning
 from ..rates.reading import Forward, RateError
 from .base import InformationMetric
 
@@ -23,7 +23,6 @@ from .base import InformationMetric
 MAX_COUNTS = 2**26
 _MOST_FEATURES = 1024  # A map is pooled to no more than this, unless it has more channels.
 _LEAST_EXAMPLES = 16
-_SUM_TOLERANCE = 0.02  # For a softmax in 16 bits.
 
 
 def by_example(values: Tensor, forward: Forward) -> Tensor:
@@ -152,7 +151,7 @@ class LabelInformation(InformationMetric):
             losses.append(F.cross_entropy(logits, target.flatten(), ignore_index=self.ignore_index, reduction="sum"))
         self.losses = self.losses + torch.stack(losses)
         outside = ((output < 0) | (output > 1)).sum()
-        unnormalized = 0 if single else ((output.sum(axis) - 1).abs() > _SUM_TOLERANCE).sum()
+        unnormalized = 0 if single else ((output.sum(axis) - 1).abs() > SUM_TOLERANCE).sum()
         self.not_probabilities = self.not_probabilities + outside + unnormalized
         counts = count_by_position(by_example(target.flatten(), forward), self.num_classes, self.ignore_index)
         self.counts = [self._as_rows(add_counts(self._counts(), counts))]
